@@ -1,0 +1,95 @@
+"""Reading text and JSON files, whichever editor or shell wrote them."""
+
+import codecs
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from fulmen._core import Error
+
+MAX_BYTES = 256 << 20
+_CHUNK_BYTES = 1 << 20
+# UTF-32 comes first: its little-endian mark begins with that of UTF-16.
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "UTF-32",
+    codecs.BOM_UTF32_BE: "UTF-32",
+    codecs.BOM_UTF16_LE: "UTF-16",
+    codecs.BOM_UTF16_BE: "UTF-16",
+}
+
+
+def read_text(path: str | os.PathLike[str]) -> str:
+    """The text of a file, or of standard input for "-", with CRLF turned into LF.
+
+    Takes UTF-8, and UTF-16 or UTF-32 with a byte order mark, up to 256 MiB.
+    """
+    from_stdin = os.fspath(path) == "-"
+    source = "standard input" if from_stdin else repr(os.fspath(path))
+    try:
+        data = _read_stdin(source) if from_stdin else _read_file(Path(path), source)
+    except FileNotFoundError:
+        raise Error(f"{source} does not exist; check the path") from None
+    except IsADirectoryError:
+        raise Error(f"{source} is a folder; name a text file") from None
+    except OSError as error:
+        raise Error(f"cannot read {source}: {error.strerror or error}") from error
+    return _decode(data, source).replace("\r\n", "\n")
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    """The object that a JSON file holds."""
+    text = read_text(path)
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise Error(f"{str(path)!r} is not valid JSON ({error}); repair it or download it again") from None
+    if not isinstance(value, dict):
+        raise Error(f"{str(path)!r} must hold a JSON object, not a {type(value).__name__}")
+    return value
+
+
+def _read_stdin(source: str) -> bytearray:
+    if sys.stdin is None:
+        raise Error("standard input is closed; pipe the text in or name a file")
+    return _read_limited(sys.stdin.buffer, source)
+
+
+def _read_file(path: Path, source: str) -> bytearray:
+    with path.open("rb") as file:
+        _check_size(os.fstat(file.fileno()).st_size, source)
+        return _read_limited(file, source)
+
+
+def _read_limited(stream: BinaryIO, source: str) -> bytearray:
+    """Pipes and devices have no size to check beforehand, and may never end."""
+    data = bytearray()
+    while True:
+        chunk = stream.read(_CHUNK_BYTES)
+        data += chunk
+        _check_size(len(data), source)
+        if len(chunk) < _CHUNK_BYTES:  # the end; reading again would make a terminal wait for a second Ctrl-D
+            return data
+
+
+def _check_size(size: int, source: str) -> None:
+    if size > MAX_BYTES:
+        raise Error(f"{source} is larger than the limit of {MAX_BYTES >> 20} MiB for text; use a part of it")
+
+
+def _decode(data: bytearray, source: str) -> str:
+    encoding = next((name for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark)), "UTF-8")
+    binary = f"{source} has NUL bytes, so it is binary, or UTF-16 without a byte order mark; save it as UTF-8 text"
+    if encoding == "UTF-8" and 0 in data:
+        raise Error(binary)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise Error(
+            f"{source} is not valid {encoding}: {error.reason} (0x{data[error.start]:02x} at offset {error.start}); "
+            "save it as UTF-8, for example with iconv"
+        ) from None
+    if "\0" in text:
+        raise Error(binary)
+    return text.removeprefix("\ufeff")

@@ -1,0 +1,188 @@
+"""Text to token ids and back, from a model folder's tokenizer.json."""
+
+import json
+import operator
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from fulmen._core import Error
+from fulmen.textfile import read_json_object, read_text
+
+_MAX_TOKEN_ID = 2**32 - 1
+_ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE spells a visible Latin-1 byte as itself, and the others as U+0100 onwards."""
+    visible = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+    hidden = sorted(set(range(0x100)) - visible)
+    return {chr(byte): byte for byte in visible} | {chr(0x100 + rank): byte for rank, byte in enumerate(hidden)}
+
+
+_BYTE_OF_LETTER = _byte_level_alphabet()
+
+
+def read_tokenizer_config(folder: Path) -> dict[str, Any]:
+    """tokenizer_config.json, which is optional. Older models keep their special tokens in a file apart."""
+    config_path, map_path = folder / "tokenizer_config.json", folder / "special_tokens_map.json"
+    config = read_json_object(config_path) if config_path.exists() else {}
+    if "added_tokens_decoder" not in config and map_path.exists():
+        config |= read_json_object(map_path)
+    return config
+
+
+def named_special_tokens(config: dict[str, Any]) -> dict[str, str]:
+    """The text of `bos_token`, `eos_token` and their like, by name."""
+    entries = {name: value for name, value in config.items() if name.endswith("_token")}
+    if isinstance(config.get("extra_special_tokens"), dict):
+        entries |= config["extra_special_tokens"]
+    texts = {name: _content(entry) for name, entry in entries.items()}
+    return {name: text for name, text in texts.items() if isinstance(text, str)}
+
+
+class Tokenizer:
+    """A model's tokenizer. It never truncates or pads.
+
+    As in transformers 5, tokenizer.json alone decides whether BOS or EOS is added:
+    `add_bos_token` and `add_eos_token` in tokenizer_config.json have no effect beside it.
+    The file also decides how text is split, where AutoTokenizer may swap in the rules of `tokenizer_class`.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self._backend = _load_backend(Path(folder))
+        added = self._backend.get_added_tokens_decoder()
+        self._special_ids = {token_id for token_id, token in added.items() if token.special}
+        steps = _decoder_steps(self._backend)
+        self._byte_level = "ByteLevel" in steps
+        self._byte_fallback = "ByteFallback" in steps
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """The ids of `text`. Text from a chat template already has its special tokens: do not add them again."""
+        return list(self._encode(text, add_special_tokens).ids)
+
+    def encode_with_offsets(
+        self, text: str, *, add_special_tokens: bool = True
+    ) -> tuple[list[int], list[tuple[int, int]]]:
+        """The ids, and each token's `(start, end)` in characters; `(0, 0)` for a token that was added."""
+        encoding = self._encode(text, add_special_tokens)
+        return encoding.ids, encoding.offsets
+
+    def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
+        """The text of `ids`. Invalid bytes become U+FFFD; ids that only pad the model's vocabulary have no text."""
+        checked = [_checked_id(token_id) for token_id in ids]
+        if self._byte_fallback:
+            # The library would replace a whole run of byte tokens, valid characters too, for one stray byte.
+            return b"".join(self._pieces(checked, skip_special_tokens)).decode(errors="replace")
+        return str(self._backend.decode(checked, skip_special_tokens=skip_special_tokens))
+
+    def token_bytes(self, token_id: int, previous_id: int | None, *, skip_special_tokens: bool = True) -> bytes | None:
+        """The bytes that a token adds to the decoded text, or None if decoding skips it.
+
+        `previous_id` is the last token that was not skipped; it decides about a leading space.
+        """
+        token_id = _checked_id(token_id)
+        token: str | None = self._backend.id_to_token(token_id)
+        if token is None or (skip_special_tokens and token_id in self._special_ids):
+            return None
+        if self._byte_level:
+            spells_bytes = all(letter in _BYTE_OF_LETTER for letter in token)
+            return bytes(_BYTE_OF_LETTER[letter] for letter in token) if spells_bytes else token.encode()
+        context = [] if previous_id is None else [previous_id]
+        if self._byte_fallback and (match := _FALLBACK_BYTE.fullmatch(token)):
+            byte = bytes.fromhex(match[1])
+            if context or not byte.isascii():  # the decoder may strip a space that opens the text
+                return byte
+        before: str = self._backend.decode(context, skip_special_tokens=False)
+        after: str = self._backend.decode([*context, token_id], skip_special_tokens=False)
+        return after[len(before) :].encode()
+
+    def _pieces(self, ids: list[int], skip_special_tokens: bool) -> Iterator[bytes]:
+        previous_id = None
+        for token_id in ids:
+            piece = self.token_bytes(token_id, previous_id, skip_special_tokens=skip_special_tokens)
+            if piece is not None:
+                previous_id = token_id
+                yield piece
+
+    def _encode(self, text: str, add_special_tokens: bool) -> tokenizers.Encoding:
+        if not isinstance(text, str):
+            raise Error(f"the text to encode must be a str, not {type(text).__name__}")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise Error(
+                f"the text has a lone surrogate, U+{ord(text[error.start]):04X}, at character {error.start}; "
+                "it was cut inside a character or is not UTF-8, so remove that or convert the text to UTF-8"
+            ) from None
+        encoding: tokenizers.Encoding = self._backend.encode(text, add_special_tokens=add_special_tokens)
+        return encoding
+
+
+def _load_backend(folder: Path) -> tokenizers.Tokenizer:
+    path = folder / "tokenizer.json"
+    if not path.exists():
+        raise Error(f"{str(folder)!r} has no tokenizer.json; copy the model's own there, or work with token ids")
+    text = read_text(path)
+    try:
+        backend: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # the library raises nothing narrower
+        raise Error(f"{str(path)!r} is not a valid tokenizer ({error}); download it again") from None
+    backend.no_truncation()
+    backend.no_padding()
+    config = read_tokenizer_config(folder)
+    try:
+        _add_configured_tokens(backend, config)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise Error(
+            f"{str(folder / 'tokenizer_config.json')!r} has malformed added or special tokens ({error!r}); "
+            "repair it or download it again"
+        ) from None
+    return backend
+
+
+def _add_configured_tokens(backend: tokenizers.Tokenizer, config: dict[str, Any]) -> None:
+    """Some models declare tokens in tokenizer_config.json only."""
+    declared = sorted((config.get("added_tokens_decoder") or {}).items(), key=lambda item: int(item[0]))
+    backend.add_tokens([_added_token(entry) for _, entry in declared])
+
+    known = {token.content for token in backend.get_added_tokens_decoder().values()}
+    special = list(named_special_tokens(config).values())
+    for key in ("additional_special_tokens", "extra_special_tokens"):
+        if isinstance(config.get(key), list):
+            special += map(_content, config[key])
+    backend.add_special_tokens([text for text in special if text not in known])
+
+
+def _added_token(entry: dict[str, Any]) -> tokenizers.AddedToken:
+    return tokenizers.AddedToken(
+        entry["content"], **{flag: entry[flag] for flag in _ADDED_TOKEN_FLAGS if flag in entry}
+    )
+
+
+def _content(entry: Any) -> Any:
+    """A config gives a token as its text, or as an object with flags."""
+    return entry.get("content") if isinstance(entry, dict) else entry
+
+
+def _decoder_steps(backend: tokenizers.Tokenizer) -> set[str]:
+    if backend.decoder is None:
+        return set()
+    # A sequence of decoders shows its members only in its serialised form.
+    decoder = json.loads(backend.decoder.__getstate__())
+    return {step["type"] for step in decoder.get("decoders", [decoder])}
+
+
+def _checked_id(token_id: int) -> int:
+    try:
+        index = operator.index(token_id)
+    except TypeError:
+        raise Error(f"a token id must be an integer, not {token_id!r}") from None
+    if not 0 <= index <= _MAX_TOKEN_ID:
+        raise Error(f"token id {index} is outside 0..{_MAX_TOKEN_ID}; remove any padding before decoding")
+    return index
