@@ -1,0 +1,60 @@
+cmake_minimum_required(VERSION 3.25)
+project(fulmen VERSION 0.1.0 LANGUAGES CXX)
+
+option(FULMEN_ENGINE "Build fulmen::engine, which needs nlohmann-json" ON)
+option(FULMEN_PYTHON "Build the Python extension" ${SKBUILD})
+option(FULMEN_TESTS "Build the C++ tests and benchmarks" OFF)
+option(FULMEN_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(FULMEN_WERROR "Treat warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+include(cmake/options.cmake)
+find_package(Threads REQUIRED)
+
+# The slowest files come first, so that a parallel build ends sooner.
+add_library(fulmen_kernels STATIC)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  target_sources(fulmen_kernels PRIVATE
+    src/kernels/avx512/kernels.cpp
+    src/kernels/avx2/kernels.cpp
+    src/kernels/avx512/kernels_bf16.cpp)
+endif()
+target_sources(fulmen_kernels PRIVATE
+  src/kernels/portable/kernels.cpp
+  src/base/host.cpp
+  src/base/memory.cpp
+  src/base/names.cpp
+  src/base/thread_pool.cpp
+  src/formats/key_row.cpp
+  src/formats/kv_row.cpp
+  src/formats/page_walk.cpp
+  src/kernels/context.cpp
+  src/kernels/table.cpp
+  src/kernels/reference/kernels.cpp
+  src/kernels/reference/select.cpp
+  src/indexer/key_cache.cpp
+  src/indexer/key_scores.cpp
+  src/indexer/select.cpp
+  src/indexer/selector.cpp
+  src/indexer/top_k.cpp
+  src/indexer/work_plan.cpp
+  src/ops/attention.cpp
+  src/ops/matmul.cpp
+  src/bench/select_bench.cpp)
+target_include_directories(fulmen_kernels PUBLIC include)
+target_compile_features(fulmen_kernels PUBLIC cxx_std_20)
+target_link_libraries(fulmen_kernels PUBLIC Threads::Threads)
+fulmen_configure(fulmen_kernels)
+add_library(fulmen::kernels ALIAS fulmen_kernels)
+
+if(FULMEN_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstdint>
+
+#include "fulmen/context.h"
+#include "fulmen/key_cache.h"
+#include "fulmen/paging.h"
+
+namespace fulmen {
+
+inline constexpr std::int64_t kMaxHeads = 65536;
+
+/// score[t, s] = sum over h of weights[t, h] * relu(query[t, h] . key[s]), defined in float64 on the quantised
+/// query and keys. docs/kernels.md states the whole selection contract.
+struct SelectParams {
+  const float* queries = nullptr;         ///< [rows, heads, keys.dim]; quantised like the keys
+  const float* weights = nullptr;         ///< [rows, heads]; unused with a block_size
+  const std::int32_t* lengths = nullptr;  ///< [rows]; a row sees the positions below its length
+  std::int64_t rows = 0;
+  std::int64_t heads = 0;
+  KeyCacheView keys;
+  PageTable table;
+  std::int64_t k = 0;
+  /// Above 0, MiniMax M3's scorer: each head selects k blocks for itself, and a block scores its largest
+  /// plain dot product.
+  std::int64_t block_size = 0;
+  /// A row's first and last positions (or blocks) that are taken without a score. They count towards k.
+  std::int64_t keep_first = 0;
+  std::int64_t keep_last = 0;
+  std::int32_t* selected = nullptr;  ///< [rows, groups(), k], output: ascending, then -1
+
+  [[nodiscard]] std::int64_t groups() const { return block_size > 0 ? heads : 1; }
+};
+
+struct TopKParams {
+  const float* scores = nullptr;          ///< [rows, columns]
+  const std::int32_t* lengths = nullptr;  ///< [rows]; null: every column is visible
+  std::int64_t rows = 0;
+  std::int64_t columns = 0;
+  std::int64_t row_stride = 0;  ///< in floats
+  std::int64_t k = 0;
+  std::int32_t* selected = nullptr;  ///< [rows, k], output: ascending, then -1
+};
+
+struct SelectStats {
+  std::int64_t nan_scores = 0;  ///< visible scores that were NaN, and so not selected
+  std::int64_t rescored = 0;    ///< scores too close to call in the fast type; this one varies with the path
+};
+
+/// Scores and selects in one pass, without a score matrix.
+SelectStats select(Context& context, const SelectParams& params);
+
+/// Selects from given scores, under the same rules.
+SelectStats top_k(Context& context, const TopKParams& params);
+
+}  // namespace fulmen

@@ -1,0 +1,86 @@
+#include "base/host.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <fstream>
+#include <thread>
+
+#if defined(__linux__)
+#include <sched.h>
+#endif
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
+namespace fulmen {
+namespace {
+
+CpuFeatures detect_features() {
+  CpuFeatures features;
+#if defined(__x86_64__)
+  __builtin_cpu_init();
+  // Every CPU with AVX2 has F16C, which older compilers cannot ask about.
+  features.avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  features.avx512 = features.avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                    __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
+                    __builtin_cpu_supports("avx512vnni");
+  features.avx512_bf16 = features.avx512 && __builtin_cpu_supports("avx512bf16");
+#endif
+  return features;
+}
+
+/// The file's first two numbers; 0 for one that is absent or not a number ("max").
+std::array<int64_t, 2> read_numbers(const char* path) {
+  std::array<int64_t, 2> numbers{};
+  std::ifstream(path) >> numbers[0] >> numbers[1];
+  return numbers;
+}
+
+}  // namespace
+
+const CpuFeatures& cpu_features() {
+  static const CpuFeatures features = detect_features();
+  return features;
+}
+
+std::string cpu_name() {
+#if defined(__x86_64__)
+  std::array<unsigned, 13> words{};
+  for (std::size_t leaf = 0; leaf < 3; ++leaf) {
+    unsigned* part = &words[4 * leaf];
+    __get_cpuid(0x80000002U + static_cast<unsigned>(leaf), part, part + 1, part + 2, part + 3);
+  }
+  const std::string name = reinterpret_cast<const char*>(words.data());
+  if (const auto first = name.find_first_not_of(' '); first != std::string::npos) {
+    return name.substr(first, name.find_last_not_of(' ') - first + 1);
+  }
+#endif
+  return "unnamed CPU";
+}
+
+int usable_cores() {
+  int64_t cores = std::thread::hardware_concurrency();
+#if defined(__linux__)
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof(allowed), &allowed) == 0) cores = CPU_COUNT(&allowed);
+#endif
+  auto [quota, period] = read_numbers("/sys/fs/cgroup/cpu.max");
+  if (quota <= 0) {
+    quota = read_numbers("/sys/fs/cgroup/cpu/cpu.cfs_quota_us")[0];
+    period = read_numbers("/sys/fs/cgroup/cpu/cpu.cfs_period_us")[0];
+  }
+  if (quota > 0 && period > 0) cores = std::min(cores, ceil_div(quota, period));
+  return static_cast<int>(std::max<int64_t>(cores, 1));
+}
+
+int64_t usable_memory() {
+  int64_t bytes = static_cast<int64_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
+  for (const char* path : {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
+    if (const int64_t limit = read_numbers(path)[0]; limit > 0) bytes = std::min(bytes, limit);
+  }
+  return bytes;
+}
+
+}  // namespace fulmen

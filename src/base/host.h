@@ -1,0 +1,33 @@
+#pragma once
+
+#include <string>
+
+#include "base/sizes.h"
+
+namespace fulmen {
+
+/// Instruction sets that both the CPU and the operating system support.
+struct CpuFeatures {
+  bool avx2 = false;    ///< with FMA and F16C
+  bool avx512 = false;  ///< F, BW, DQ, VL and VNNI
+  bool avx512_bf16 = false;
+};
+
+const CpuFeatures& cpu_features();
+std::string cpu_name();
+
+/// The cores that affinity and the container's quota allow.
+int usable_cores();
+/// Physical memory, or the container's limit if that is lower.
+int64_t usable_memory();
+
+/// Tells the core that this is a spin loop.
+inline void spin_pause() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+}  // namespace fulmen

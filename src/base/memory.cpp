@@ -1,0 +1,69 @@
+#include "base/memory.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <system_error>
+#include <utility>
+
+namespace fulmen {
+namespace {
+
+std::string last_error() { return std::generic_category().message(errno); }
+
+}  // namespace
+
+Buffer::Buffer(int64_t bytes) {
+  if (bytes == 0) return;
+  void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (data == MAP_FAILED) fail("cannot reserve ", bytes, " bytes of memory: ", last_error());
+  data_ = static_cast<std::byte*>(data);
+  size_ = bytes;
+}
+
+Buffer::Buffer(Buffer&& other) noexcept { *this = std::move(other); }
+
+Buffer& Buffer::operator=(Buffer&& other) noexcept {
+  std::swap(data_, other.data_);
+  std::swap(size_, other.size_);
+  return *this;
+}
+
+Buffer::~Buffer() {
+  if (data_ != nullptr) munmap(data_, size_);
+}
+
+std::byte* Buffer::reserve(int64_t bytes) {
+  if (bytes > size_) *this = Buffer(bytes);
+  return data_;
+}
+
+MappedFile::MappedFile(const std::filesystem::path& path) {
+  // Without O_NONBLOCK, opening a named pipe would wait for a writer.
+  const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  if (file < 0) fail("cannot open ", path.string(), ": ", last_error());
+  struct stat status = {};
+  std::string problem;
+  if (fstat(file, &status) != 0 || !S_ISREG(status.st_mode)) {
+    problem = "it is not a regular file";
+  } else if (status.st_size > 0) {
+    void* data = mmap(nullptr, status.st_size, PROT_READ, MAP_SHARED, file, 0);
+    if (data == MAP_FAILED) {
+      problem = last_error();
+    } else {
+      data_ = static_cast<std::byte*>(data);
+      size_ = status.st_size;
+    }
+  }
+  close(file);
+  if (!problem.empty()) fail("cannot map ", path.string(), ": ", problem);
+}
+
+MappedFile::~MappedFile() {
+  if (data_ != nullptr) munmap(data_, size_);
+}
+
+}  // namespace fulmen

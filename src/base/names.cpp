@@ -1,0 +1,49 @@
+#include "base/names.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "base/fail.h"
+
+namespace fulmen {
+namespace {
+
+std::size_t edit_distance(std::string_view a, std::string_view b) {
+  std::vector<std::size_t> row(b.size() + 1);
+  std::iota(row.begin(), row.end(), std::size_t{0});
+  for (const char letter : a) {
+    std::size_t diagonal = row[0]++;
+    for (std::size_t j = 1; j <= b.size(); ++j) {
+      const std::size_t best = std::min({row[j] + 1, row[j - 1] + 1, diagonal + (letter == b[j - 1] ? 0 : 1)});
+      diagonal = std::exchange(row[j], best);
+    }
+  }
+  return row.back();
+}
+
+}  // namespace
+
+std::string lower_case(std::string_view text) {
+  std::string result(text);
+  for (char& letter : result) {
+    if (letter >= 'A' && letter <= 'Z') letter = static_cast<char>(letter - 'A' + 'a');
+  }
+  return result;
+}
+
+void fail_unknown_name(std::string_view what, std::string_view given, std::span<const std::string_view> valid) {
+  const std::string wanted = lower_case(given);
+  std::string list;
+  std::string hint;
+  std::size_t nearest = wanted.size() / 2 + 1;
+  for (const std::string_view name : valid) {
+    list += concat(list.empty() ? "" : ", ", name);
+    if (const std::size_t distance = edit_distance(wanted, name); distance < nearest) {
+      nearest = distance;
+      hint = concat(" (did you mean '", name, "'?)");
+    }
+  }
+  fail("unknown ", what, " '", given, "'", hint, "; use one of: ", list);
+}
+
+}  // namespace fulmen

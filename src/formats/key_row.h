@@ -1,0 +1,30 @@
+#pragma once
+
+// The bytes of one indexer key.
+
+#include <cstddef>
+
+#include "base/sizes.h"
+#include "fulmen/dtype.h"
+
+namespace fulmen {
+
+/// Values that share a scale. An fp8 key's last block may be shorter.
+inline constexpr int64_t kFp8Block = 128;
+inline constexpr int64_t kMxfp4Block = 32;
+
+void encode_key(KeyDtype dtype, const float* key, int64_t dim, std::byte* values, std::byte* scales);
+
+/// Each element is its code times its scale. That is exact in double, and within half an ulp in float.
+template <class Real>
+void decode_key(KeyDtype dtype, const std::byte* values, const std::byte* scales, int64_t dim, Real* key);
+
+/// What a key or query is worth once quantised. `bytes` has room for one encoded key.
+template <class Real>
+void round_trip_key(KeyDtype dtype, const float* key, int64_t dim, std::byte* bytes, Real* rounded) {
+  std::byte* scales = bytes + key_bytes(dtype, dim).values;
+  encode_key(dtype, key, dim, bytes, scales);
+  decode_key(dtype, bytes, scales, dim, rounded);
+}
+
+}  // namespace fulmen

@@ -1,0 +1,21 @@
+#define FULMEN_PATH avx512
+#include "kernels/simd/prelude.h"
+
+FULMEN_BEGIN_TARGET("avx2,fma,f16c,popcnt,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
+#include "kernels/avx512/vector.h"
+
+#include "kernels/simd/kernels.h"
+#include "kernels/simd/screen_fp8.h"
+#include "kernels/simd/screen_mxfp4.h"
+FULMEN_END_TARGET
+
+namespace fulmen::avx512 {
+
+const KernelSet& kernel_set() {
+  static constexpr PeakProbe kProbes[] = {{"vfmadd231ps", false, peak_loop<FloatScreen>},
+                                          {"vpdpbusd", true, peak_loop<Mxfp4Screen>}};
+  static constexpr KernelSet kSet = {"avx512", &kSelectOps<Fp8Screen, Mxfp4Screen, FloatScreen>, &kModelOps, kProbes};
+  return kSet;
+}
+
+}  // namespace fulmen::avx512

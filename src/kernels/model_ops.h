@@ -1,0 +1,80 @@
+#pragma once
+
+// One thread's share of an attention or a matrix product. src/ops cuts the work into these.
+// In all of them an output's order of summation is fixed, whatever else the task holds.
+
+#include <cstddef>
+
+#include "base/arena.h"
+#include "formats/weights.h"
+#include "fulmen/dtype.h"
+
+namespace fulmen {
+
+inline constexpr int kAttentionKeys = 64;
+/// Scratch rows are padded to this many floats, the widest vector's pair.
+inline constexpr int kRowPadding = 32;
+
+/// Running softmax state of some queries that share a KV head.
+struct AttentionState {
+  AttentionState(Arena& arena, int64_t capacity, int64_t key_width, int64_t value_width)
+      : key_dim(static_cast<int>(key_width)),
+        value_dim(static_cast<int>(value_width)),
+        value_stride(round_up(value_width, kRowPadding)),
+        queries(arena.take<float>(capacity * key_width)),
+        visible(arena.take<int32_t>(capacity)),
+        peak(arena.take<float>(capacity)),
+        mass(arena.take<float>(capacity)),
+        sums(arena.take<float>(capacity * value_stride)),
+        weights(arena.take<float>(capacity * kAttentionKeys)),
+        panel(arena.take<float>(kAttentionKeys * round_up(std::max(key_width, value_width), kRowPadding))) {}
+
+  int count = 0;
+  int key_dim;
+  int value_dim;
+  int64_t value_stride;
+  float* queries;    ///< [count, key_dim], times the softmax scale
+  int32_t* visible;  ///< [count]: how many of the block's keys each query sees
+  float* peak;       ///< [count]: the largest logit so far
+  float* mass;       ///< [count]: sum of exp(logit - peak)
+  float* sums;       ///< [count, value_stride]: sum of exp(logit - peak) * value
+  float* weights;    ///< [count, kAttentionKeys], scratch
+  float* panel;      ///< scratch
+};
+
+/// Every entry points at a selected row: a short block repeats its last.
+struct KvBlock {
+  KvDtype dtype;
+  int count;
+  std::array<const std::byte*, kAttentionKeys> keys;
+  std::array<const std::byte*, kAttentionKeys> values;
+};
+
+/// Floats of scratch that a matrix task needs.
+inline constexpr int64_t kMatmulScratch = 48 * 1024;
+
+/// The weight rows first .. first + count - 1, applied to `rows` input rows.
+struct MatmulTask {
+  const WeightMatrix* weights;
+  int64_t first;
+  int64_t count;
+  const float* input;
+  int64_t input_stride;
+  float* output;
+  int64_t output_stride;
+  int64_t rows;
+  float* scratch;
+};
+
+struct ModelOps {
+  /// Folds a block of rows into the state.
+  void (*attend)(AttentionState& state, const KvBlock& block);
+  /// output[r, i] = sum over c of input[r, c] * weights[first + i, c]
+  void (*matmul)(const MatmulTask& task);
+  /// output[r, c] = sum over i of input[r, i] * weights[first + i, c]
+  void (*matmul_transposed)(const MatmulTask& task);
+  /// gate[i] = silu(gate[i]) * up[i]
+  void (*swiglu)(float* gate, const float* up, int64_t count);
+};
+
+}  // namespace fulmen

@@ -1,0 +1,21 @@
+// 128-bit vectors, which every 64-bit CPU has. Plain C++ has no integer dot product, so every key is screened as
+// floats.
+
+#define FULMEN_PATH portable
+#define FULMEN_PORTABLE_LANES 4
+#include "kernels/simd/prelude.h"
+
+#include "kernels/portable/vector.h"
+
+#include "kernels/simd/kernels.h"
+
+namespace fulmen::portable {
+
+const KernelSet& kernel_set() {
+  static constexpr PeakProbe kProbes[] = {{"multiply + add", false, peak_loop<FloatScreen>}};
+  static constexpr KernelSet kSet = {"portable", &kSelectOps<FloatScreen, FloatScreen, FloatScreen>, &kModelOps,
+                                     kProbes};
+  return kSet;
+}
+
+}  // namespace fulmen::portable

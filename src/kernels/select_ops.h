@@ -1,0 +1,96 @@
+#pragma once
+
+// The pieces of `select` that each instruction set supplies. src/indexer puts them together.
+
+#include <array>
+#include <cstddef>
+
+#include "base/sizes.h"
+#include "fulmen/dtype.h"
+
+namespace fulmen {
+
+/// Keys that are screened at once, and that are scored by the definition at once.
+inline constexpr int kPanelKeys = 64;
+inline constexpr int kExactKeys = 16;
+
+/// Every entry points at a visible key: a short panel repeats its last.
+struct KeyRows {
+  KeyDtype dtype;
+  int dim;
+  KeyBytes bytes;
+  std::array<const std::byte*, kPanelKeys> values;
+  std::array<const std::byte*, kPanelKeys> scales;
+};
+
+/// Keys in a screen's own type, one per vector lane. A key is scale * (packed + residue).
+struct alignas(kCacheLine) KeyPanel {
+  std::array<float, kPanelKeys> scale;
+  std::array<float, kPanelKeys> residue;  ///< at least scale * |residue|
+  std::array<float, kPanelKeys> norm;     ///< at least scale * |packed|; NaN where the screen cannot hold the key
+  std::byte* values;                      ///< room for kPanelKeys * dim floats
+  float* staging;                         ///< the same room again, for the packer's use
+};
+
+/// A query row, already quantised.
+struct QueryRow {
+  const float* values;   ///< [heads, dim]
+  const float* weights;  ///< [heads]
+  const float* largest;  ///< [heads]: each head's largest magnitude
+  double unit;           ///< a power of two that brings the row's scores into float's range
+  int heads;
+  int dim;
+  bool relu;
+};
+
+/// A query row in a screen's own type.
+/// A fast score is within residue_gain * panel.residue + norm_gain * panel.norm of unit * the true one.
+struct PackedQuery {
+  std::byte* values;  ///< room for heads * dim floats
+  float* weights;     ///< [heads]
+  int32_t* offsets;   ///< [heads, dim / 32]: cancels the offset of unsigned keys
+  int32_t* spans;     ///< [heads, 2]: the dimensions outside which a head is zero, in blocks of 32
+  float residue_gain;
+  float norm_gain;
+  int heads;
+  int dim;
+  bool relu;
+};
+
+/// Scores in a fast type, with a proven error bound.
+struct Screen {
+  /// Returns false if the type is too coarse for this query.
+  bool (*pack_query)(const QueryRow& query, PackedQuery& packed);
+  /// Returns how many keys the type cannot hold.
+  int (*pack_keys)(const KeyRows& keys, KeyPanel& panel);
+  /// Brackets kPanelKeys scores. Both ends are NaN where it cannot. Meanwhile it prefetches `next`, if given.
+  void (*bracket)(const PackedQuery& query, const KeyPanel& panel, const KeyRows* next, float* low, float* high);
+};
+
+/// Positions that may be among the best, ascending, each with its score's bracket.
+/// The arrays have kPanelKeys entries to spare, which vector loads and stores may touch.
+struct Candidates {
+  float* low;
+  float* high;
+  int32_t* position;
+  int64_t size;
+};
+
+struct SelectOps {
+  const Screen* (*fastest_screen)(KeyDtype dtype);
+  /// Holds any finite query and key.
+  const Screen* float_screen;
+  /// The defined scores of kExactKeys keys, given as [dim, kExactKeys], for a query [heads, dim].
+  void (*exact_scores)(const double* query, const float* weights, int heads, int dim, bool relu, const double* keys,
+                       double* scores);
+  /// Appends those of `count` <= kPanelKeys entries that may beat `threshold`. It reads whole vectors.
+  /// A NaN threshold admits all; a NaN bracket is always admitted, as (-inf, +inf).
+  void (*admit)(Candidates& to, const float* low, const float* high, const int32_t* position, int count,
+                float threshold);
+  /// The j-th largest of `count` values, none NaN, for some j in rank .. rank + slack. It reads whole vectors.
+  float (*ranked_value)(const float* values, int64_t count, int64_t rank, int64_t slack);
+  /// Drops the entries whose bracket lies below `threshold`.
+  void (*drop_below)(Candidates& candidates, float threshold);
+};
+
+}  // namespace fulmen

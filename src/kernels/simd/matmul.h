@@ -1,0 +1,223 @@
+#pragma once
+
+// Products with weights in their stored type. An output sums each chunk of columns lane by lane, adds the lanes in
+// one fixed tree, and adds the chunks in order. Few rows decode the weights in registers and many share a decoded
+// panel, with the same bits either way.
+
+#include "kernels/simd/decoders.h"
+#include "kernels/simd/tile.h"
+
+namespace fulmen::FULMEN_PATH {
+
+inline constexpr int64_t kChunk = 1024;
+inline constexpr int64_t kWeightTile = 4;
+/// A line of padding keeps a panel's rows out of each other's cache sets.
+inline constexpr int64_t kPanelStride = kChunk + 16;
+inline constexpr int64_t kPanelRows = kMatmulScratch / kPanelStride / 16 * 16;
+
+FULMEN_INLINE float fp8_factor(const std::byte* row_scales, int64_t block) {
+  return read_unaligned<float>(row_scales, block) * 256;
+}
+
+/// Decodes `count` columns of one row from `first`, a multiple of 16, and pads them to whole vectors.
+inline void decode_weights(const WeightMatrix& matrix, int64_t row, int64_t first, int64_t count, float* target) {
+  const std::byte* source = matrix.row(row) + first * element_bytes(matrix.type);
+  switch (matrix.type) {
+    case WeightType::fp32: decode_elements<Fp32Elements>(source, count, target); return;
+    case WeightType::fp16: decode_elements<Fp16Elements>(source, count, target); return;
+    case WeightType::bf16: decode_elements<Bf16Elements>(source, count, target); return;
+    case WeightType::fp8: break;
+  }
+  const std::byte* scales = matrix.row_scales(row);
+  for (int64_t done = 0, block = first / matrix.block_columns; done < count; ++block) {
+    const int64_t end = std::min((block + 1) * matrix.block_columns - first, count);
+    decode_elements<Fp8Elements, true>(source + done, end - done, target + done, fp8_factor(scales, block));
+    done = end;
+  }
+}
+
+/// One chunk of columns of four weight rows. At a matrix's edge the last row repeats.
+struct WeightTile {
+  const std::byte* rows[kWeightTile];
+  const std::byte* scales[kWeightTile];
+  int64_t first_column;
+  int64_t columns;
+  int64_t block_columns;
+  int64_t outputs;   ///< how many of the rows count
+  int64_t prefetch;  ///< bytes from a row to the one that the next tile reads in its place
+};
+
+template <class Elements, bool Streamed, bool Whole, int Rows>
+FULMEN_INLINE void add_columns(F32 (&sums)[Rows][kWeightTile], const WeightTile& weights, const F32* factors,
+                               const float* input, int64_t input_stride, int64_t column) {
+  const int64_t left = weights.columns - column;
+  F32 x[Rows];
+  FULMEN_UNROLL for (int r = 0; r < Rows; ++r) {
+    x[r] = load_floats(input + r * input_stride + column, Whole ? kLanes : left);
+  }
+  FULMEN_UNROLL for (int w = 0; w < kWeightTile; ++w) {
+    const std::byte* source = weights.rows[w] + column * Elements::kBytes;
+    if constexpr (Streamed) __builtin_prefetch(source + weights.prefetch, 0, 2);
+    F32 weight = Whole ? Elements::read(source) : read_some<Elements>(source, left);
+    if constexpr (Elements::kBytes == 1) weight *= factors[w];
+    FULMEN_UNROLL for (int r = 0; r < Rows; ++r) sums[r][w] = fma(weight, x[r], sums[r][w]);
+  }
+}
+
+template <class Elements, bool Streamed, int Rows>
+FULMEN_INLINE void multiply_tile(const WeightTile& weights, const MatmulTask& task, int64_t row, int64_t output) {
+  constexpr bool kScaled = Elements::kBytes == 1;
+  const int64_t input_stride = task.input_stride;
+  const float* input = task.input + row * input_stride + weights.first_column;
+  F32 sums[Rows][kWeightTile];
+  clear_tile(sums);
+  F32 factors[kWeightTile] = {};
+  int64_t column = 0;
+  for (int64_t block = kScaled ? weights.first_column / weights.block_columns : 0;; ++block) {
+    int64_t end = weights.columns;
+    if constexpr (kScaled) {
+      end = std::min((block + 1) * weights.block_columns - weights.first_column, end);
+      FULMEN_UNROLL for (int w = 0; w < kWeightTile; ++w) factors[w] = splat<F32>(fp8_factor(weights.scales[w], block));
+    }
+    for (; column + kLanes <= end; column += kLanes) {
+      add_columns<Elements, Streamed, true>(sums, weights, factors, input, input_stride, column);
+    }
+    if (end == weights.columns) break;
+  }
+  if (column < weights.columns)
+    add_columns<Elements, false, false>(sums, weights, factors, input, input_stride, column);
+
+  F32x4 totals[Rows];
+  FULMEN_UNROLL for (int r = 0; r < Rows; ++r) totals[r] = sum_each(sums[r][0], sums[r][1], sums[r][2], sums[r][3]);
+  float* corner = task.output + row * task.output_stride + output;
+  const int64_t output_stride = task.output_stride;
+  const bool first_chunk = weights.first_column == 0;
+  if (weights.outputs == kWeightTile) {
+    FULMEN_UNROLL for (int r = 0; r < Rows; ++r) {
+      float* target = corner + r * output_stride;
+      store(target, first_chunk ? totals[r] : load<F32x4>(target) + totals[r]);
+    }
+    return;
+  }
+  for (int r = 0; r < Rows; ++r) {
+    float* target = corner + r * output_stride;
+    for (int w = 0; w < weights.outputs; ++w) target[w] = first_chunk ? totals[r][w] : target[w] + totals[r][w];
+  }
+}
+
+/// Reads each weight once, straight from the checkpoint's mapping.
+template <class Elements>
+struct StreamedProduct {
+  const MatmulTask& task;
+
+  template <int Rows>
+  void tile(int64_t row) const {
+    const WeightMatrix& matrix = *task.weights;
+    for (int64_t output = 0; output < task.count; output += kWeightTile) {
+      WeightTile weights = {};
+      weights.outputs = std::min(kWeightTile, task.count - output);
+      weights.block_columns = matrix.block_columns;
+      weights.prefetch =
+          task.first + output + 2 * kWeightTile <= matrix.rows ? matrix.row(kWeightTile) - matrix.data : 0;
+      for (int64_t column = 0; column < matrix.columns; column += kChunk) {
+        weights.first_column = column;
+        weights.columns = std::min(kChunk, matrix.columns - column);
+        FULMEN_UNROLL for (int64_t w = 0; w < kWeightTile; ++w) {
+          const int64_t index = task.first + output + std::min(w, weights.outputs - 1);
+          weights.rows[w] = matrix.data + (index * matrix.columns + column) * Elements::kBytes;
+          if (Elements::kBytes == 1 && column == 0) weights.scales[w] = matrix.row_scales(index);
+        }
+        multiply_tile<Elements, true, Rows>(weights, task, row, output);
+      }
+    }
+  }
+};
+
+/// Passes every input row over a decoded panel.
+struct PanelProduct {
+  const MatmulTask& task;
+  int64_t first_output;
+  int64_t outputs;
+  int64_t first_column;
+  int64_t columns;
+
+  template <int Rows>
+  void tile(int64_t row) const {
+    WeightTile weights = {};
+    weights.first_column = first_column;
+    weights.columns = columns;
+    for (int64_t output = 0; output < outputs; output += kWeightTile) {
+      weights.outputs = std::min(kWeightTile, outputs - output);
+      FULMEN_UNROLL for (int64_t w = 0; w < kWeightTile; ++w) {
+        const float* decoded = task.scratch + (output + std::min(w, weights.outputs - 1)) * kPanelStride;
+        weights.rows[w] = reinterpret_cast<const std::byte*>(decoded);
+      }
+      multiply_tile<Fp32Elements, false, Rows>(weights, task, row, first_output + output);
+    }
+  }
+};
+
+template <class Elements>
+void stream_product(const MatmulTask& task) {
+  const StreamedProduct<Elements> job = {task};
+  for_each_tile<std::min(kMatmulRows, 4)>(job, 0, task.rows);
+}
+
+inline void matmul(const MatmulTask& task) {
+  const WeightMatrix& matrix = *task.weights;
+  if (task.rows <= 4) {
+    switch (matrix.type) {
+      case WeightType::fp32: stream_product<Fp32Elements>(task); return;
+      case WeightType::fp16: stream_product<Fp16Elements>(task); return;
+      case WeightType::bf16: stream_product<Bf16Elements>(task); return;
+      case WeightType::fp8: stream_product<Fp8Elements>(task); return;
+    }
+  }
+  for (int64_t output = 0; output < task.count; output += kPanelRows) {
+    for (int64_t column = 0; column < matrix.columns; column += kChunk) {
+      const PanelProduct job = {task, output, std::min(kPanelRows, task.count - output), column,
+                                std::min(kChunk, matrix.columns - column)};
+      for (int64_t i = 0; i < job.outputs; ++i) {
+        decode_weights(matrix, task.first + output + i, column, job.columns, task.scratch + i * kPanelStride);
+      }
+      for_each_tile<kMatmulRows>(job, 0, task.rows);
+    }
+  }
+}
+
+inline void matmul_transposed(const MatmulTask& task) {
+  constexpr int64_t kSteps = 16;
+  constexpr int64_t kWidth = 512;
+  constexpr int64_t kStride = kWidth + 16;
+  constexpr int64_t kRows = kMatmulScratch / kStride - kSteps;
+  const WeightMatrix& matrix = *task.weights;
+  float* panel = task.scratch;
+  float* sums = task.scratch + kSteps * kStride;
+  for (int64_t row = 0; row < task.rows; row += kRows) {
+    const int64_t rows = std::min(kRows, task.rows - row);
+    for (int64_t column = 0; column < matrix.columns; column += kWidth) {
+      const int64_t width = std::min(kWidth, matrix.columns - column);
+      std::fill_n(sums, rows * kStride, 0.0F);
+      for (int64_t step = 0; step < task.count; step += kSteps) {
+        const int64_t steps = std::min(kSteps, task.count - step);
+        for (int64_t i = 0; i < steps; ++i) {
+          decode_weights(matrix, task.first + step + i, column, width, panel + i * kStride);
+        }
+        const Accumulation job = {sums,
+                                  kStride,
+                                  task.input + row * task.input_stride + step,
+                                  task.input_stride,
+                                  panel,
+                                  kStride,
+                                  steps,
+                                  round_up(width, kLanes)};
+        for_each_tile<kTileRows>(job, 0, rows);
+      }
+      for (int64_t r = 0; r < rows; ++r) {
+        std::copy_n(sums + r * kStride, width, task.output + (row + r) * task.output_stride + column);
+      }
+    }
+  }
+}
+
+}  // namespace fulmen::FULMEN_PATH

@@ -1,0 +1,31 @@
+#pragma once
+
+// Constants for the byte shuffles.
+
+#include <array>
+
+#include "formats/numbers.h"
+
+namespace fulmen {
+
+/// Entry m holds the numbers of m's set bits, a byte each.
+inline constexpr std::array<int64_t, 256> kSetBitNumbers = [] {
+  std::array<int64_t, 256> table{};
+  for (int mask = 0; mask < 256; ++mask) {
+    for (int bit = 7; bit >= 0; --bit) {
+      if ((mask >> bit & 1) != 0) table[mask] = table[mask] << 8 | bit;
+    }
+  }
+  return table;
+}();
+
+/// offset + factor * twice each e2m1 value.
+constexpr std::array<uint8_t, 16> e2m1_as_bytes(int factor, int offset) {
+  std::array<uint8_t, 16> bytes{};
+  for (int code = 0; code < 16; ++code) {
+    bytes[code] = static_cast<uint8_t>(offset + factor * static_cast<int>(2 * kE2m1Values[code]));
+  }
+  return bytes;
+}
+
+}  // namespace fulmen

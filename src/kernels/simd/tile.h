@@ -1,0 +1,111 @@
+#pragma once
+
+// The register tile that the screens, attention and the transposed product share.
+
+namespace fulmen::FULMEN_PATH {
+
+/// An operation says how a broadcast word and a vector of words add to a sum.
+struct FloatDot {
+  using Word = float;
+  using Vector = F32;
+  using Sum = F32;
+  FULMEN_INLINE static Sum add(Sum sum, Vector vector, Vector word) { return fma(vector, word, sum); }
+};
+
+/// sums[r][v] += sum over s < steps of words[r * word_stride + s] * (vector v at vectors + s * vector_stride).
+/// Strides are in words. Each lane sums in ascending s.
+template <class Operation, int Rows, int Vectors>
+FULMEN_INLINE void broadcast_tile(typename Operation::Sum (&sums)[Rows][Vectors], const typename Operation::Word* words,
+                                  int64_t word_stride, const typename Operation::Word* vectors, int64_t vector_stride,
+                                  int64_t steps) {
+  using Vector = typename Operation::Vector;
+  constexpr int64_t kWidth = sizeof(Vector) / sizeof(*words);
+  for (const auto* end = words + steps; words != end; ++words, vectors += vector_stride) {
+    Vector loaded[Vectors];
+    FULMEN_UNROLL for (int v = 0; v < Vectors; ++v) loaded[v] = load<Vector>(vectors + v * kWidth);
+    FULMEN_UNROLL for (int r = 0; r < Rows; ++r) {
+      const auto word = splat<Vector>(load<typename Operation::Word>(words + r * word_stride));
+      FULMEN_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = Operation::add(sums[r][v], loaded[v], word);
+    }
+  }
+}
+
+template <class Vector, int Rows, int Vectors>
+FULMEN_INLINE void clear_tile(Vector (&sums)[Rows][Vectors]) {
+  FULMEN_UNROLL for (int r = 0; r < Rows; ++r) {
+    FULMEN_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = Vector{};
+  }
+}
+
+/// Covers first .. end-1 with job.tile<N>(start), using the largest N <= Most that fits.
+/// Jobs are structs because compilers disagree on whether a lambda inherits the target region.
+template <int Most, class Job>
+FULMEN_INLINE void for_each_tile(Job& job, int64_t first, int64_t end) {
+  for (; first + Most <= end; first += Most) job.template tile<Most>(first);
+  if constexpr (Most > 1) for_each_tile<Most - 1>(job, first, end);
+}
+
+/// out[r, 0 .. columns) += sum over s < steps of factors[r, s] * panel[s, ..]. `columns` is whole vectors.
+struct Accumulation {
+  float* out;
+  int64_t out_stride;
+  const float* factors;
+  int64_t factor_stride;
+  const float* panel;
+  int64_t panel_stride;
+  int64_t steps;
+  int64_t columns;
+
+  template <int Rows, int Vectors>
+  FULMEN_INLINE void part(int64_t row, int64_t column) const {
+    float* corner = out + row * out_stride + column;
+    const int64_t stride = out_stride;
+    F32 sums[Rows][Vectors];
+    FULMEN_UNROLL for (int64_t r = 0; r < Rows; ++r) {
+      FULMEN_UNROLL for (int64_t v = 0; v < Vectors; ++v) sums[r][v] = load<F32>(corner + r * stride + v * kLanes);
+    }
+    broadcast_tile<FloatDot>(sums, factors + row * factor_stride, factor_stride, panel + column, panel_stride, steps);
+    FULMEN_UNROLL for (int64_t r = 0; r < Rows; ++r) {
+      FULMEN_UNROLL for (int64_t v = 0; v < Vectors; ++v) store(corner + r * stride + v * kLanes, sums[r][v]);
+    }
+  }
+
+  template <int Rows>
+  void tile(int64_t row) const {
+    constexpr int64_t kWide = int64_t{kTileVectors} * kLanes;
+    int64_t column = 0;
+    for (; column + kWide <= columns; column += kWide) part<Rows, kTileVectors>(row, column);
+    for (; column < columns; column += kLanes) part<Rows, 1>(row, column);
+  }
+};
+
+/// words[j] gets 32-bit word j of each of kLanes rows, read from `offset` on. Words past `row_bytes` are zero.
+FULMEN_INLINE void load_transposed(const std::byte* const* rows, int64_t offset, int64_t row_bytes,
+                                   U32 (&words)[kLanes]) {
+  if (offset + kVectorBytes <= row_bytes) {
+    FULMEN_UNROLL for (int i = 0; i < kLanes; ++i) words[i] = load<U32>(rows[i] + offset);
+  } else {
+    FULMEN_UNROLL for (int i = 0; i < kLanes; ++i) words[i] = load_bytes(rows[i] + offset, row_bytes - offset);
+  }
+  transpose(words);
+}
+
+/// Reads `count` <= kLanes floats; the rest are zero.
+FULMEN_INLINE F32 load_floats(const float* source, int64_t count) {
+  return count >= kLanes ? load<F32>(source) : as<F32>(load_bytes(source, count * 4));
+}
+
+FULMEN_INLINE void store_floats(float* target, F32 values, int64_t count) {
+  if (count >= kLanes) {
+    store(target, values);
+  } else {
+    std::memcpy(target, &values, count * sizeof(float));
+  }
+}
+
+/// Asks for a row's cache lines, into L2: L1 is busy with the tile at hand.
+FULMEN_INLINE void prefetch_row(const std::byte* row, int64_t bytes) {
+  for (int64_t offset = 0; offset < bytes; offset += kCacheLine) __builtin_prefetch(row + offset, 0, 2);
+}
+
+}  // namespace fulmen::FULMEN_PATH

@@ -1,0 +1,54 @@
+#include "kernels/table.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <vector>
+
+#include "base/host.h"
+#include "base/names.h"
+#include "kernels/paths.h"
+
+namespace fulmen {
+namespace {
+
+const KernelTableRow& find_row(std::string_view what, std::string_view isa) {
+  std::string wanted = lower_case(isa);
+#if defined(__aarch64__)
+  if (wanted == "neon") wanted = "portable";  // which compiles to NEON there
+#endif
+  std::vector<std::string_view> names;
+  for (const KernelTableRow& row : kernel_table()) {
+    if (row.isa == wanted) return row;
+    names.push_back(row.isa);
+  }
+  fail_unknown_name(what, isa, names);
+}
+
+}  // namespace
+
+std::span<const KernelTableRow> kernel_table() {
+  static const std::vector<KernelTableRow> table = {
+#if defined(__x86_64__)
+    {"avx512bf16", cpu_features().avx512_bf16, avx512bf16::kernel_set},
+    {"avx512", cpu_features().avx512, avx512::kernel_set},
+    {"avx2", cpu_features().avx2, avx2::kernel_set},
+#endif
+    {"portable", true, portable::kernel_set},
+    {"reference", true, reference::kernel_set},
+  };
+  return table;
+}
+
+const KernelSet& choose_kernels(std::string_view isa) {
+  if (!isa.empty()) {
+    const KernelTableRow& row = find_row("instruction set", isa);
+    if (!row.runs_here) fail("this CPU cannot run the ", row.isa, " kernels; leave the instruction set unset");
+    return row.load();
+  }
+  const char* cap = std::getenv("FULMEN_ISA");
+  const KernelTableRow* row = cap == nullptr || *cap == '\0' ? kernel_table().data() : &find_row("FULMEN_ISA", cap);
+  while (!row->runs_here) ++row;
+  return row->load();
+}
+
+}  // namespace fulmen

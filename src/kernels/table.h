@@ -1,0 +1,39 @@
+#pragma once
+
+#include <span>
+#include <string_view>
+
+#include "kernels/model_ops.h"
+#include "kernels/select_ops.h"
+
+namespace fulmen {
+
+/// A register-only loop of one instruction.
+struct PeakProbe {
+  std::string_view instruction;
+  bool integer;
+  /// Returns the operations done; a multiply-add counts as two.
+  double (*run)(int64_t rounds);
+};
+
+/// Everything that one instruction set supplies.
+struct KernelSet {
+  std::string_view isa;
+  const SelectOps* select;  ///< null in the reference, which screens nothing
+  const ModelOps* model;
+  std::span<const PeakProbe> probes;
+};
+
+struct KernelTableRow {
+  std::string_view isa;
+  bool runs_here;
+  const KernelSet& (*load)();  ///< call it only where the row runs
+};
+
+/// The only list of kernel paths, best first. Dispatch, tests and benchmarks all walk it.
+std::span<const KernelTableRow> kernel_table();
+
+/// The named path, or an error. An empty name takes the best one that FULMEN_ISA allows.
+const KernelSet& choose_kernels(std::string_view isa);
+
+}  // namespace fulmen

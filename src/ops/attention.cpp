@@ -1,0 +1,231 @@
+#include "fulmen/attention.h"
+
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+#include <utility>
+#include <vector>
+
+#include "formats/kv_row.h"
+#include "formats/page_walk.h"
+#include "kernels/table.h"
+
+namespace fulmen {
+namespace {
+
+/// Queries in one task: enough to share the decoding of a block, few enough that their state stays in cache.
+constexpr int64_t kMostQueries = 96;
+constexpr int64_t kLeastQueries = 12;
+
+/// Some heads of one KV head, for one row or for several that attend to prefixes of the same positions.
+struct Task {
+  int64_t first_row;
+  int64_t rows;
+  int64_t first_head;
+  int64_t heads;
+};
+
+const int32_t* selection_of(const AttentionParams& params, int64_t row, int64_t group) {
+  return params.selected + (row * params.groups + group) * params.k;
+}
+
+void validate(const AttentionParams& params) {
+  const KvLayout& layout = params.layout;
+  check_range("attention: the number of rows", params.rows, 0, kMaxIndex);
+  check_range("attention: the number of heads", params.heads, 1, kMaxDim);
+  check_range("attention: the number of KV heads", layout.kv_heads, 1, params.heads);
+  check_range("attention: key_dim", layout.key_dim, 1, kMaxDim);
+  check_range("attention: value_dim", layout.value_dim, 1, kMaxDim);
+  check_range("attention: value_offset", layout.value_offset, 0, kMaxIndex);
+  check_range("attention: unit", params.unit, 1, kMaxIndex);
+  check_range("attention: k", params.k, 0, kMaxIndex);
+  if (params.heads % layout.kv_heads != 0) {
+    fail("attention: ", params.heads, " heads cannot share ", layout.kv_heads, " KV heads evenly");
+  }
+  if (params.groups != 1 && params.groups != layout.kv_heads) {
+    fail("attention: there are ", params.groups, " selections a row; give 1, or one per KV head (", layout.kv_heads,
+         ")");
+  }
+  if (layout.width() > params.cache.width) {
+    fail("attention: the layout needs rows of ", layout.width(), " values, but the cache's have ", params.cache.width);
+  }
+  if (params.rows > 0 && (params.queries == nullptr || params.lengths == nullptr || params.out == nullptr)) {
+    fail("attention: queries, lengths and out must not be null");
+  }
+  check_pool("attention", params.cache.pages, kv_row_bytes(params.cache.dtype, params.cache.width));
+  check_paging("attention", params.cache.pages, params.table, {params.lengths, static_cast<std::size_t>(params.rows)});
+}
+
+/// Checks a row's selection, and says whether it is simply every visible position in order.
+bool attends_to_all(const AttentionParams& params, int64_t row) {
+  if (params.selected == nullptr) return true;
+  const auto units = static_cast<int32_t>(ceil_div(std::max(params.lengths[row], 0), params.unit));
+  bool all = units <= params.k;
+  for (int64_t group = 0; group < params.groups; ++group) {
+    const int32_t* entries = selection_of(params, row, group);
+    int32_t largest = -1;
+    for (int64_t i = 0; i < params.k; ++i) largest = std::max(largest, entries[i]);
+    if (largest >= units) {
+      fail("attention: row ", row, " selects entry ", largest, ", but its length is ", params.lengths[row]);
+    }
+    for (int64_t i = 0; all && i < params.k; ++i) all = entries[i] == (i < units ? i : -1);
+  }
+  return all;
+}
+
+class Attention {
+ public:
+  Attention(Context& context, const AttentionParams& params)
+      : context_(context),
+        params_(params),
+        group_heads_(params.heads / params.layout.kv_heads),
+        row_bytes_(kv_row_bytes(params.cache.dtype, params.cache.width)),
+        dense_(params.rows) {
+    for (int64_t row = 0; row < params.rows; ++row) dense_[row] = attends_to_all(params, row);
+  }
+
+  void run() {
+    const int64_t share = ceil_div(params_.rows * params_.heads, context_.threads());
+    const int64_t queries = std::clamp(share, kLeastQueries, kMostQueries);
+    const std::vector<Task> tasks = plan(queries);
+    const KvLayout& layout = params_.layout;
+    const int64_t worker_bytes = measure<AttentionState>(queries, layout.key_dim, layout.value_dim);
+    std::byte* scratch = context_.scratch(worker_bytes * context_.threads());
+    // In a causal chunk the last rows are the longest, so they start first.
+    context_.executor().run(std::ssize(tasks), [&](int64_t index, int worker) {
+      Arena arena(scratch + worker * worker_bytes);
+      AttentionState state(arena, queries, layout.key_dim, layout.value_dim);
+      attend(tasks[tasks.size() - 1 - index], state);
+    });
+  }
+
+ private:
+  [[nodiscard]] std::vector<Task> plan(int64_t queries) const {
+    const int64_t heads = ceil_div(group_heads_, ceil_div(group_heads_, queries));
+    std::vector<std::pair<int64_t, int64_t>> runs;
+    for (int64_t row = 0; row < params_.rows; ++row) {
+      const bool joins = row > 0 && dense_[row] && dense_[row - 1] && (runs.back().second + 1) * heads <= queries &&
+                         (params_.table.pages == nullptr ||
+                          RowPages::request_of(params_.table, row) == RowPages::request_of(params_.table, row - 1));
+      if (!joins) runs.emplace_back(row, 0);
+      ++runs.back().second;
+    }
+    // KV head outermost: tasks that run together then read the same cache lines.
+    std::vector<Task> tasks;
+    for (int64_t base = 0; base < params_.heads; base += group_heads_) {
+      for (const auto& [first_row, rows] : runs) {
+        for (int64_t head = 0; head < group_heads_; head += heads) {
+          tasks.push_back({first_row, rows, base + head, std::min(heads, group_heads_ - head)});
+        }
+      }
+    }
+    return tasks;
+  }
+
+  [[nodiscard]] int64_t query_number(const Task& task, int64_t index) const {
+    return (task.first_row + index / task.heads) * params_.heads + task.first_head + index % task.heads;
+  }
+
+  void attend(const Task& task, AttentionState& state) const {
+    state.count = static_cast<int>(task.rows * task.heads);
+    for (int64_t i = 0; i < state.count; ++i) {
+      const float* query = params_.queries + query_number(task, i) * state.key_dim;
+      const float scale = params_.scale;
+      std::transform(query, query + state.key_dim, state.queries + i * state.key_dim,
+                     [=](float x) { return x * scale; });
+    }
+    std::fill_n(state.peak, state.count, -FLT_MAX);
+    std::fill_n(state.mass, state.count, 0.0F);
+    std::fill_n(state.sums, state.count * state.value_stride, 0.0F);
+    visit_rows(task, state);
+    for (int64_t i = 0; i < state.count; ++i) {
+      const float mass = state.mass[i];
+      const float inverse = mass == 0 ? 0 : 1 / mass;
+      const float* sums = state.sums + i * state.value_stride;
+      // Adding zero makes -0 positive: its sign could depend on the rows that share the task.
+      std::transform(sums, sums + state.value_dim, params_.out + query_number(task, i) * state.value_dim,
+                     [=](float x) { return x * inverse + 0.0F; });
+      if (params_.log_sum_exp != nullptr) params_.log_sum_exp[query_number(task, i)] = state.peak[i] + std::log(mass);
+    }
+  }
+
+  /// Feeds the task's cache rows to the kernel. Blocks are cut by count alone, so paging never changes a sum.
+  void visit_rows(const Task& task, AttentionState& state) const {
+    const KvLayout& layout = params_.layout;
+    const int64_t kv_head = task.first_head / group_heads_;
+    const int64_t key_offset = kv_row_bytes(params_.cache.dtype, kv_head * layout.key_dim);
+    const int64_t value_offset = kv_row_bytes(params_.cache.dtype, layout.value_offset + kv_head * layout.value_dim);
+    const int32_t* lengths = params_.lengths + task.first_row;
+    const int64_t length = *std::max_element(lengths, lengths + task.rows);
+    const bool dense = dense_[task.first_row];
+    KvBlock block = {params_.cache.dtype, 0, {}, {}};
+    int64_t done = 0;
+    const auto flush = [&] {
+      std::fill(block.keys.begin() + block.count, block.keys.end(), block.keys[block.count - 1]);
+      for (int64_t row = 0; row < task.rows; ++row) {
+        const int64_t visible = dense ? std::clamp<int64_t>(lengths[row] - done, 0, block.count) : block.count;
+        std::fill_n(state.visible + row * task.heads, task.heads, static_cast<int32_t>(visible));
+      }
+      context_.kernels().model->attend(state, block);
+      done += std::exchange(block.count, 0);
+    };
+
+    const RowPages pages(params_.cache.pages, params_.table, task.first_row);
+    const int64_t page_size = params_.cache.pages.page_size;
+    const std::byte* page = nullptr;
+    int64_t page_start = -page_size;
+    const auto add = [&](int64_t position) {
+      if (position < page_start || position >= page_start + page_size) {
+        const auto place = pages.locate(position);
+        page = place.page;
+        page_start = position - place.row;
+      }
+      const std::byte* row = page + (position - page_start) * row_bytes_;
+      block.keys[block.count] = row + key_offset;
+      block.values[block.count] = row + value_offset;
+      if (++block.count == kAttentionKeys) flush();
+    };
+
+    if (dense) {
+      for (int64_t position = 0; position < length; ++position) add(position);
+    } else {
+      const int64_t unit = params_.unit;
+      for (const int32_t entry :
+           std::span(selection_of(params_, task.first_row, kv_head % params_.groups), params_.k)) {
+        if (entry < 0) continue;
+        for (int64_t position = entry * unit; position < std::min((entry + 1) * unit, length); ++position)
+          add(position);
+      }
+    }
+    if (block.count > 0) flush();
+  }
+
+  Context& context_;
+  const AttentionParams& params_;
+  int64_t group_heads_;
+  int64_t row_bytes_;
+  std::vector<bool> dense_;
+};
+
+}  // namespace
+
+void sparse_attention(Context& context, const AttentionParams& params) {
+  validate(params);
+  Attention(context, params).run();
+}
+
+void store_kv(const KvCacheView& cache, std::span<const int64_t> slots, const float* rows) {
+  const int64_t row_bytes = kv_row_bytes(cache.dtype, check_range("the cache row's width", cache.width, 1, kMaxIndex));
+  check_pool("store", cache.pages, row_bytes);
+  check_slots("store", cache.pages, slots);
+  const RowPages pool(cache.pages);
+  for (const int64_t slot : slots) {
+    if (slot >= 0) {
+      const auto place = pool.locate(slot);
+      encode_kv_row(cache.dtype, rows, cache.width, place.page + place.row * row_bytes);
+    }
+    rows += cache.width;
+  }
+}
+
+}  // namespace fulmen

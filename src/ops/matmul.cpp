@@ -1,0 +1,82 @@
+#include "ops/matmul.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "kernels/table.h"
+
+namespace fulmen {
+namespace {
+
+/// Input rows in a task: their chunk of columns should stay in L2 while the weights pass.
+constexpr int64_t kMostRows = 144;
+/// Tasks start on whole cache lines of output, and whole panels.
+constexpr int64_t kOutputStep = 32;
+constexpr int64_t kTasksPerThread = 6;
+
+/// How one product is cut: `columns` tasks across its outputs for each block of rows.
+struct Grid {
+  int64_t first_task;
+  int64_t rows;
+  int64_t outputs;
+  int64_t columns;
+};
+
+void check_shapes(const Product& product) {
+  const WeightMatrix& weights = *product.weights;
+  const Rows& along_rows = product.transposed ? product.input : product.output;
+  const Rows& along_columns = product.transposed ? product.output : product.input;
+  if (along_columns.width != weights.columns || product.first + along_rows.width > weights.rows ||
+      product.input.count != product.output.count) {
+    fail("multiply: a [", weights.rows, ", ", weights.columns, "] matrix from row ", product.first, " cannot take [",
+         product.input.count, ", ", product.input.width, "] to [", product.output.count, ", ", product.output.width,
+         "]");
+  }
+}
+
+}  // namespace
+
+void multiply(Context& context, std::span<const Product> products) {
+  int64_t work = 0;
+  for (const Product& product : products) {
+    check_shapes(product);
+    work += std::min(product.input.count, kMostRows) * product.input.width * product.output.width;
+  }
+  const int64_t share = ceil_div(work, kTasksPerThread * context.threads());
+
+  std::vector<Grid> grids;
+  grids.reserve(products.size());
+  int64_t tasks = 0;
+  for (const Product& product : products) {
+    const int64_t count = product.input.count;
+    const int64_t rows =
+        count <= kMostRows ? std::max<int64_t>(count, 1) : round_up(ceil_div(count, ceil_div(count, kMostRows)), 6);
+    const int64_t outputs =
+        product.transposed ? product.output.width : round_up(share / (rows * product.input.width) + 1, kOutputStep);
+    grids.push_back({tasks, rows, outputs, ceil_div(product.output.width, outputs)});
+    tasks += ceil_div(count, rows) * grids.back().columns;
+  }
+
+  const ModelOps& ops = *context.kernels().model;
+  auto* scratch = reinterpret_cast<float*>(context.scratch(context.threads() * kMatmulScratch * 4));
+  context.executor().run(tasks, [&](int64_t index, int worker) {
+    const auto grid = std::prev(std::partition_point(
+        grids.begin(), grids.end(), [&](const Grid& candidate) { return candidate.first_task <= index; }));
+    const Product& product = products[grid - grids.begin()];
+    const int64_t row = (index - grid->first_task) / grid->columns * grid->rows;
+    const int64_t output = (index - grid->first_task) % grid->columns * grid->outputs;
+    const MatmulTask task = {
+        .weights = product.weights,
+        .first = product.first + output,
+        .count = product.transposed ? product.input.width : std::min(grid->outputs, product.output.width - output),
+        .input = product.input[row].data(),
+        .input_stride = product.input.stride,
+        .output = product.output[row].data() + output,
+        .output_stride = product.output.stride,
+        .rows = std::min(grid->rows, product.input.count - row),
+        .scratch = scratch + worker * kMatmulScratch};
+    (product.transposed ? ops.matmul_transposed : ops.matmul)(task);
+  });
+}
+
+}  // namespace fulmen

@@ -1,0 +1,30 @@
+#pragma once
+
+// Threaded products with weight matrices. An output's bits depend only on its own input row.
+
+#include <initializer_list>
+#include <span>
+
+#include "formats/weights.h"
+#include "fulmen/context.h"
+#include "ops/rows.h"
+
+namespace fulmen {
+
+/// output = input x W^T, or input x W if transposed. W is the weight rows from `first` on.
+struct Product {
+  const WeightMatrix* weights;
+  Rows input;
+  Rows output;
+  int64_t first = 0;
+  bool transposed = false;
+};
+
+/// Runs independent products as one parallel loop.
+void multiply(Context& context, std::span<const Product> products);
+
+inline void multiply(Context& context, std::initializer_list<Product> products) {
+  multiply(context, std::span(products.begin(), products.size()));
+}
+
+}  // namespace fulmen
