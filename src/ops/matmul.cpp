@@ -26,11 +26,17 @@ void check_shapes(const Product& product) {
   const WeightMatrix& weights = *product.weights;
   const Rows& along_rows = product.transposed ? product.input : product.output;
   const Rows& along_columns = product.transposed ? product.output : product.input;
-  if (along_columns.width != weights.columns || product.first + along_rows.width > weights.rows ||
-      product.input.count != product.output.count) {
+  if (along_columns.width != weights.columns || weights.columns < 1 || product.first < 0 ||
+      product.first + along_rows.width > weights.rows || product.input.count != product.output.count) {
     fail("multiply: a [", weights.rows, ", ", weights.columns, "] matrix from row ", product.first, " cannot take [",
          product.input.count, ", ", product.input.width, "] to [", product.output.count, ", ", product.output.width,
          "]");
+  }
+  if (weights.type == WeightType::fp8 &&
+      (weights.block_rows < 1 || weights.block_columns < 1 ||
+       (weights.block_columns % 16 != 0 && weights.block_columns < weights.columns))) {
+    fail("multiply: the fp8 blocks are [", weights.block_rows, ", ", weights.block_columns,
+         "]; their width must be a multiple of 16 or cover all ", weights.columns, " columns");
   }
 }
 

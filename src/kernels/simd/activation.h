@@ -22,7 +22,9 @@ FULMEN_INLINE F32 exponential(F32 x) {
 inline void swiglu(float* gate, const float* up, int64_t count) {
   for (int64_t i = 0; i < count; i += kLanes) {
     const F32 g = load_floats(gate + i, count - i);
-    store_floats(gate + i, g / (1.0F + exponential(-g)) * load_floats(up + i, count - i), count - i);
+    // The exponential stops growing at 88, so a gate far below that would grow back from zero.
+    const F32 silu = (g < -88.0F ? F32{} : g) / (1.0F + exponential(-g));
+    store_floats(gate + i, silu * load_floats(up + i, count - i), count - i);
   }
 }
 

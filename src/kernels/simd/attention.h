@@ -90,11 +90,14 @@ void attend_block(AttentionState& state, const KvBlock& block) {
     for (int64_t key = 0; key < block.count; ++key) {
       decode_elements<Elements>(block.values[key] + first * Elements::kBytes, width, state.panel + key * padded);
     }
-    const Accumulation sums = {state.sums + first, state.value_stride,
-                               state.weights,      kAttentionKeys,
-                               state.panel,        padded,
-                               block.count,        padded};
-    for_each_tile<kTileRows>(sums, 0, state.count);
+    // A query stops at its own last key: past it, even a weight of zero would let in a NaN or an infinity.
+    for (int64_t query = 0, end = 0; query < state.count; query = end) {
+      const int64_t visible = state.visible[query];
+      while (end < state.count && state.visible[end] == visible) ++end;
+      const Accumulation sums = {
+          state.sums + first, state.value_stride, state.weights, kAttentionKeys, state.panel, padded, visible, padded};
+      for_each_tile<kTileRows>(sums, query, end);
+    }
   }
 }
 
