@@ -1,0 +1,203 @@
+#include "ops/matmul.h"
+
+#include <cmath>
+#include <cstring>
+
+#include "oracle.h"
+#include "support.h"
+
+namespace fulmen::test {
+namespace {
+
+FULMEN_PATH_SUITE(Multiply);
+FULMEN_PATH_SUITE(Swiglu);
+
+/// Random codes at an odd address, and what they are worth.
+class Weights {
+ public:
+  Weights(Random& random, WeightType type, int64_t rows, int64_t columns) {
+    const int64_t block_rows = random.pick({1, 5, 128});
+    const auto block_columns = random.pick<int64_t>({16, 48, 128, columns, columns + 3});
+    const int64_t across = (columns + block_columns - 1) / block_columns;
+    const Floats scales = random.normals((rows + block_rows - 1) / block_rows * across);
+    scale_bytes_.resize(1 + 4 * scales.size());
+    std::memcpy(&scale_bytes_[1], scales.data(), 4 * scales.size());
+    const int64_t size = element_bytes(type);
+    bytes_.resize(1 + rows * columns * size);
+    for (int64_t i = 0; i < rows * columns; ++i) {
+      const float normal = random.normal();
+      auto code = std::bit_cast<uint32_t>(normal);
+      double value = normal;
+      if (type == WeightType::bf16) value = oracle::bf16(static_cast<int>(code >>= 16));
+      if (type == WeightType::fp16) value = oracle::fp16(static_cast<int>(code = random.bits() & 0xBFFF));
+      if (type == WeightType::fp8) {
+        code = random.between(0, 126) + (normal < 0 ? 128 : 0);
+        value = oracle::e4m3(static_cast<int>(code)) *
+                scales[i / columns / block_rows * across + i % columns / block_columns];
+      }
+      std::memcpy(&bytes_[1 + i * size], &code, size);
+      values.push_back(value);
+    }
+    matrix = {raw(bytes_) + 1, type, rows, columns, raw(scale_bytes_) + 1, block_rows, block_columns};
+  }
+
+  WeightMatrix matrix;
+  std::vector<double> values;
+
+ private:
+  Bytes bytes_;
+  Bytes scale_bytes_;
+};
+
+/// Makes one call for every `batch` rows. Output rows have gaps between them, which must stay as they are.
+Floats run_product(Context& context, Product product, int64_t width, int64_t batch) {
+  const Rows input = product.input;
+  const int64_t stride = width + 2;
+  Guarded<float> output(input.count * stride);
+  for (int64_t row = 0; row < input.count; row += batch) {
+    product.input = input.rows(row, std::min(batch, input.count - row));
+    product.output = {output.data() + row * stride, product.input.count, width, stride};
+    multiply(context, {product});
+  }
+  Floats values = output.values();
+  EXPECT_EQ(std::erase(values, Guarded<float>::kMark), 2 * input.count);
+  return values;
+}
+
+testing::AssertionResult matches_formula(const Floats& output, const Product& product, const Weights& weights) {
+  const int64_t width = std::ssize(output) / product.input.count;
+  const int64_t columns = weights.matrix.columns;
+  for (int64_t i = 0; i < std::ssize(output); ++i) {
+    const double* weight = &weights.values[product.first * columns + i % width * (product.transposed ? 1 : columns)];
+    const float* input = product.input[i / width].data();
+    double sum = 0;
+    double size = 0;
+    for (int64_t j = 0; j < product.input.width; ++j) {
+      const double term = input[j] * weight[product.transposed ? j * columns : j];
+      sum += term;
+      size += std::abs(term);
+    }
+    if (!(std::abs(output[i] - sum) <= size * 1e-6)) {
+      return testing::AssertionFailure() << "entry " << i << " is " << output[i] << " instead of " << sum;
+    }
+  }
+  return testing::AssertionSuccess();
+}
+
+TEST_P(Multiply, MatchesTheFormulaWithTheSameBitsHoweverItIsRun) {
+  struct Shape {
+    int64_t inputs, rows, columns;
+  };
+  // Below, at and past the vector, the tile, the panel, the chunk of columns and the task's rows.
+  constexpr Shape kShapes[] = {{1, 1, 1},     {2, 3, 15},   {3, 4, 16},   {4, 5, 17},    {5, 33, 47},
+                               {7, 131, 130}, {13, 70, 64}, {6, 9, 1024}, {5, 37, 1025}, {8, 7, 2100},
+                               {80, 18, 33},  {150, 5, 20}, {301, 3, 7}};
+  Context one = make_context(1);
+  Context three = make_context(3);
+  int seed = 0;
+  for (const Shape& shape : kShapes) {
+    for (const WeightType type :
+         {WeightType::fp32, WeightType::fp16, WeightType::bf16, WeightType::fp8, WeightType::fp8}) {
+      for (const bool transposed : {false, true}) {
+        SCOPED_TRACE(
+            concat("seed ", ++seed, ", type ", static_cast<int>(type), ", ", shape.rows, " x ", shape.columns));
+        Random random(seed);
+        const int64_t first = random.pick({0, 3});
+        const Weights weights(random, type, first + shape.rows + random.pick({0, 2}), shape.columns);
+        const int64_t in = transposed ? shape.rows : shape.columns;
+        const int64_t out = transposed ? shape.columns : shape.rows;
+        Floats input = random.normals(shape.inputs * (in + 1) - 1);
+        for (int64_t gap = in; gap < std::ssize(input); gap += in + 1) input[gap] = kNan;
+        const Product product = {&weights.matrix, {input.data(), shape.inputs, in, in + 1}, {}, first, transposed};
+        const Floats whole = run_product(one, product, out, shape.inputs);
+        ASSERT_TRUE(matches_formula(whole, product, weights));
+        ASSERT_TRUE(same_bits(run_product(three, product, out, shape.inputs), whole));
+        ASSERT_TRUE(same_bits(run_product(one, product, out, 1 + seed % 4), whole));
+      }
+    }
+  }
+}
+
+TEST_P(Multiply, DecodesEveryCode) {
+  Context context = make_context();
+  float one = 1;
+  for (const WeightType type : {WeightType::fp16, WeightType::bf16, WeightType::fp8}) {
+    const int64_t size = element_bytes(type);
+    const int count = 1 << (8 * size);
+    Bytes codes(count * size);
+    for (int code = 0; code < count; ++code) std::memcpy(&codes[code * size], &code, size);
+    const WeightMatrix matrix = {raw(codes), type, 1, count, reinterpret_cast<std::byte*>(&one), 1, count};
+    const Floats output = run_product(context, {&matrix, {&one, 1, 1, 1}, {}, 0, true}, count, 1);
+    const auto value =
+        type == WeightType::fp8 ? oracle::e4m3 : (type == WeightType::bf16 ? oracle::bf16 : oracle::fp16);
+    for (int code = 0; code < count; ++code) {
+      ASSERT_TRUE(std::isnan(value(code)) ? std::isnan(output[code]) : output[code] == value(code)) << code;
+    }
+  }
+}
+
+TEST_P(Multiply, RunsSeveralProductsAtOnceEvenEmptyOnes) {
+  Context context = make_context(3);
+  Random random(6);
+  const Weights tall(random, WeightType::bf16, 200, 40);
+  const Weights flat(random, WeightType::fp8, 40, 9);
+  Floats input = random.normals(240);
+  const Rows rows = {input.data(), 6, 40, 40};
+  Floats first(1200);
+  Floats second(18);
+  const Product products[] = {{&tall.matrix, rows.rows(0, 0), {nullptr, 0, 200, 200}},
+                              {&tall.matrix, rows, {first.data(), 6, 200, 200}},
+                              {&tall.matrix, rows, {first.data(), 6, 0, 0}},
+                              {&flat.matrix, rows.rows(4, 2), {second.data(), 2, 9, 9}, 0, true},
+                              {&tall.matrix, rows.rows(0, 0), {nullptr, 0, 200, 200}}};
+  multiply(context, products);
+  multiply(context, {});
+  EXPECT_TRUE(matches_formula(first, products[1], tall));
+  EXPECT_TRUE(matches_formula(second, products[3], flat));
+}
+
+TEST_P(Multiply, BadShapesAreNamed) {
+  Context context = make_context();
+  Bytes bytes(1024);
+  Floats numbers(256);
+  WeightMatrix matrix = {raw(bytes), WeightType::fp8, 4, 48, raw(bytes), 2, 16};
+  const auto fails = [&](int64_t in, int64_t out, int64_t first, std::initializer_list<std::string_view> words) {
+    const Product product = {&matrix, {numbers.data(), 1, in, in}, {&numbers[128], 1, out, out}, first};
+    return fails_naming([&] { multiply(context, {product}); }, words);
+  };
+  EXPECT_TRUE(fails(47, 4, 0, {"[4, 48]", "[1, 47]"}));
+  EXPECT_TRUE(fails(48, 4, 1, {"[4, 48]", "row 1"}));
+  EXPECT_TRUE(fails(48, 0, -1, {"row -1"}));
+  matrix.block_columns = 24;
+  EXPECT_TRUE(fails(48, 4, 0, {"[2, 24]", "multiple of 16"}));
+  matrix.block_columns = 0;
+  EXPECT_TRUE(fails(48, 4, 0, {"[2, 0]"}));
+  matrix.columns = 0;
+  EXPECT_TRUE(fails(0, 4, 0, {"[4, 0]"}));
+}
+
+TEST_P(Swiglu, MatchesTheFormulaWhereverAValueLies) {
+  const auto swiglu = make_context().kernels().model->swiglu;
+  Random random(7);
+  Floats gates = {0, 1e-30F, -1e-30F, 86, 89, -86, -87.5, -89, -200, 1e30F, -1e30F, -3e38F};
+  for (int i = 0; i < 2000; ++i) gates.push_back(random.normal() * (i % 2 == 0 ? 2.0F : 28.0F));
+  const Floats ups = random.normals(std::ssize(gates));
+  Floats whole = gates;
+  swiglu(whole.data(), ups.data(), std::ssize(whole));
+  for (std::size_t i = 0; i < gates.size(); ++i) {
+    const double expected = gates[i] / (1 + std::exp(-double{gates[i]})) * ups[i];
+    ASSERT_NEAR(whole[i], expected, 5e-7 * std::abs(expected) + 1e-35) << "gate " << gates[i];
+  }
+  for (int count = 0; count <= 35; ++count) {
+    Guarded<float> part(count);
+    std::copy_n(&gates[count], count, part.data());
+    swiglu(part.data(), Floats(&ups[count], &ups[count] + count).data(), count);
+    ASSERT_TRUE(same_bits(part.values(), std::span(whole).subspan(count, count)));
+  }
+  float not_a_number = kNan;
+  swiglu(&not_a_number, ups.data(), 1);
+  EXPECT_TRUE(std::isnan(not_a_number));
+}
+
+}  // namespace
+}  // namespace fulmen::test

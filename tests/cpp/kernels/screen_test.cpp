@@ -1,0 +1,150 @@
+// A bracket that misses its score changes a selection only now and then, so each is checked directly.
+
+#include <cmath>
+#include <numeric>
+
+#include "hard_data.h"
+#include "oracle.h"
+#include "support.h"
+
+namespace fulmen::test {
+namespace {
+
+class Screens : public PathTest {
+ protected:
+  void SetUp() override {
+    PathTest::SetUp();
+    if (!IsSkipped() && make_context().kernels().select == nullptr) GTEST_SKIP() << "this path screens nothing";
+  }
+
+  static std::array<const Screen*, 2> screens_for(KeyDtype dtype) {
+    const SelectOps& ops = *GetParam().load().select;
+    return {ops.fastest_screen(dtype), ops.float_screen};
+  }
+};
+INSTANTIATE_TEST_SUITE_P(Paths, Screens, testing::ValuesIn(all_paths()), path_name);
+
+struct Brackets {
+  std::array<float, kPanelKeys> low;
+  std::array<float, kPanelKeys> high;
+  bool query_fits;
+};
+
+/// One query and one panel of keys.
+class Panel {
+ public:
+  Panel(Random& random, Data data, KeyDtype dtype, int heads, int dim, bool relu)
+      : cache_(1, kPanelKeys, dim, dtype), heads_(heads), dim_(dim), relu_(relu), largest_(heads) {
+    std::vector<int64_t> slots(kPanelKeys);
+    std::iota(slots.begin(), slots.end(), 0);
+    write_keys(random, data, cache_.view(), slots);
+    const Queries queries = make_queries(random, data, 1, heads, dim);
+    weights_ = relu ? queries.weights : Floats{1};
+    const std::vector<double> query = oracle::quantised(dtype, queries.values.data(), heads, dim);
+    double largest_term = 0;
+    for (std::size_t i = 0; i < query.size(); ++i) {
+      query_.push_back(static_cast<float>(query[i]));
+      finite = finite && std::isfinite(query_[i]) && std::isfinite(weights_[i / dim]);
+      largest_[i / dim] = std::max(largest_[i / dim], std::abs(query_[i]));
+      largest_term = std::max(largest_term, std::abs(query[i] * weights_[i / dim]));
+    }
+    if (finite && largest_term > 0) unit_ = std::ldexp(1.0, -std::ilogb(largest_term));
+    rows_ = {dtype, dim, key_bytes(dtype, dim), {}, {}};
+    for (int i = 0; i < kPanelKeys; ++i) {
+      const oracle::KeyPlace place = oracle::key_at(cache_.view(), i);
+      rows_.values[i] = reinterpret_cast<const std::byte*>(place.values);
+      rows_.scales[i] = reinterpret_cast<const std::byte*>(place.scales);
+      const std::vector<double> key = oracle::decode(dtype, place.values, place.scales, dim);
+      scores.push_back(unit_ * (relu ? oracle::score(query, weights_.data(), key) : oracle::dot(query.data(), key)));
+    }
+  }
+
+  /// Each array is a heap block of exactly the promised size, where a sanitizer sees overruns.
+  [[nodiscard]] Brackets screen(const Screen& screen) const {
+    const int elements = heads_ * dim_;
+    Bytes query_values(std::size_t{4} * elements, 0xFF);
+    Floats weights(heads_);
+    Ints offsets(elements / 32);
+    Ints spans(std::size_t{2} * heads_);
+    PackedQuery query = {raw(query_values), weights.data(), offsets.data(), spans.data()};
+    Bytes key_values(std::size_t{4} * kPanelKeys * dim_, 0xFF);
+    Floats staging(key_values.size() / 4, kNan);
+    KeyPanel keys = {.values = raw(key_values), .staging = staging.data()};
+    Brackets brackets = {};
+    brackets.query_fits =
+        screen.pack_query({query_.data(), weights_.data(), largest_.data(), unit_, heads_, dim_, relu_}, query);
+    screen.pack_keys(rows_, keys);
+    screen.bracket(query, keys, &rows_, brackets.low.data(), brackets.high.data());
+    return brackets;
+  }
+
+  bool finite = true;  ///< no screen is given a query that is not
+  std::vector<double> scores;
+
+ private:
+  KeyCache cache_;
+  int heads_;
+  int dim_;
+  bool relu_;
+  Floats largest_;
+  Floats query_;
+  Floats weights_;
+  double unit_ = 1;
+  KeyRows rows_ = {};
+};
+
+testing::AssertionResult hold(const Brackets& brackets, const std::vector<double>& scores) {
+  for (int i = 0; i < kPanelKeys; ++i) {
+    const bool gives_up = std::isnan(brackets.low[i]) && std::isnan(brackets.high[i]);
+    if (gives_up || (brackets.low[i] <= scores[i] && scores[i] <= brackets.high[i])) continue;
+    return testing::AssertionFailure() << "key " << i << " scores " << scores[i] << ", outside " << brackets.low[i]
+                                       << " .. " << brackets.high[i];
+  }
+  return testing::AssertionSuccess();
+}
+
+TEST_P(Screens, BracketsHoldTheDefinedScore) {
+  constexpr int kKinds = static_cast<int>(Data::count);
+  for (int seed = 0; seed < 4 * kKinds * 12; ++seed) {
+    Random random(seed);
+    const KeyDtype dtype = kKeyDtypes[seed % 4];
+    const bool relu = !random.one_in(4);
+    const int heads = relu ? random.between(1, random.pick({2, 2, 13})) : 1;
+    const int dim = 32 * random.between(1, 9);
+    const Panel panel(random, static_cast<Data>(seed / 4 % kKinds), dtype, heads, dim, relu);
+    if (!panel.finite) continue;
+    for (const Screen* screen : screens_for(dtype)) {
+      ASSERT_TRUE(hold(panel.screen(*screen), panel.scores)) << "seed " << seed << ": " << name_of(dtype) << ", data "
+                                                             << seed / 4 % kKinds << ", " << heads << " x " << dim;
+    }
+  }
+}
+
+TEST_P(Screens, IntegerSumsDoNotOverflowAtTheLargestDimension) {
+  for (int seed = 0; seed < 8; ++seed) {
+    Random random(seed);
+    const KeyDtype dtype = kKeyDtypes[seed % 2];
+    const Panel panel(random, Data::aligned, dtype, 1, kMaxDim, true);
+    EXPECT_TRUE(hold(panel.screen(*screens_for(dtype)[0]), panel.scores)) << "seed " << seed;
+  }
+}
+
+TEST_P(Screens, BracketsAreTightOnOrdinaryData) {
+  for (const KeyDtype dtype : kKeyDtypes) {
+    for (const int dim : {32, 128, 256}) {
+      SCOPED_TRACE(concat(name_of(dtype), ", dim ", dim));
+      Random random(dim);
+      const Panel panel(random, Data::ordinary, dtype, 64, dim, true);
+      const auto [least, most] = std::minmax_element(panel.scores.begin(), panel.scores.end());
+      for (const Screen* screen : screens_for(dtype)) {
+        const Brackets brackets = panel.screen(*screen);
+        EXPECT_TRUE(brackets.query_fits);
+        EXPECT_TRUE(hold(brackets, panel.scores));
+        for (int i = 0; i < kPanelKeys; ++i) ASSERT_LT(brackets.high[i] - brackets.low[i], (*most - *least) / 100);
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace fulmen::test
