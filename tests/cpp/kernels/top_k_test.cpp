@@ -55,6 +55,15 @@ TEST_P(TopK, CountsNanAndRanksInfinitiesAndZeros) {
   EXPECT_EQ(best_of(context, {-0.0F, 0, -0.0F, 0}, 2).positions, (Ints{0, 1}));
 }
 
+TEST_P(TopK, AListFullOfNanStillTakesMinusInfinity) {
+  Context context = make_context();
+  Floats scores(3000, kNan);
+  scores.resize(4000, -kInf);
+  const Result result = best_of(context, scores, 3);
+  EXPECT_EQ(result.positions, (Ints{3000, 3001, 3002}));
+  EXPECT_EQ(result.stats.nan_scores, 3000);
+}
+
 TEST_P(TopK, OnlyTheLengthHidesAPosition) {
   Context context = make_context();
   EXPECT_EQ(best_of(context, {-3, -1, -2, -5, 0, 0}, 2, {4}).positions, (Ints{1, 2}));
