@@ -54,6 +54,44 @@ target_link_libraries(fulmen_kernels PUBLIC Threads::Threads)
 fulmen_configure(fulmen_kernels)
 add_library(fulmen::kernels ALIAS fulmen_kernels)
 
+if(FULMEN_ENGINE)
+  include(cmake/json.cmake)
+  add_library(fulmen_engine STATIC
+    src/checkpoint/checkpoint.cpp
+    src/checkpoint/json.cpp
+    src/checkpoint/safetensors.cpp
+    src/family/description.cpp
+    src/family/latent.cpp
+    src/family/llama.cpp
+    src/family/rope_spec.cpp
+    src/memory/cache_layout.cpp
+    src/memory/paged_cache.cpp
+    src/model/decoder.cpp
+    src/model/derived_indexer.cpp
+    src/model/experts.cpp
+    src/model/families.cpp
+    src/model/latent_attention.cpp
+    src/model/linear.cpp
+    src/model/llama_attention.cpp
+    src/model/mlp.cpp
+    src/model/norm.cpp
+    src/model/rope.cpp
+    src/model/selection.cpp
+    src/engine/engine.cpp
+    src/engine/sampler.cpp
+    src/engine/scheduler.cpp
+    src/engine/sequence.cpp
+    src/engine/settings.cpp
+    src/engine/setup.cpp)
+  target_link_libraries(fulmen_engine PUBLIC fulmen_kernels PRIVATE nlohmann_json::nlohmann_json)
+  fulmen_configure(fulmen_engine)
+  add_library(fulmen::engine ALIAS fulmen_engine)
+endif()
+
+if(FULMEN_PYTHON)
+  add_subdirectory(bindings)
+endif()
+
 if(FULMEN_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)

@@ -46,6 +46,7 @@ SelectStats top_k(Context& context, const TopKParams& params) {
   if (params.selected == nullptr || (params.scores == nullptr && params.columns > 0)) {
     fail("top_k: scores and selected must not be null");
   }
+  if (params.rows > 1) check_range("top_k: row_stride", params.row_stride, params.columns, INT64_MAX / 4 / params.rows);
   SelectionShape shape = {.units = std::vector<int32_t>(params.rows, static_cast<int32_t>(params.columns)),
                           .k = params.k,
                           .selected = params.selected,

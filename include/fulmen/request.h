@@ -1,0 +1,71 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace fulmen {
+
+/// SGLang's names and defaults. Penalties apply first, then temperature, top_k, top_p and min_p.
+struct SamplingParams {
+  std::int64_t max_new_tokens = 128;
+  std::int64_t min_new_tokens = 0;
+  double temperature = 1;  ///< below 1e-6 is greedy
+  double top_p = 1;
+  std::int64_t top_k = -1;
+  double min_p = 0;
+  double frequency_penalty = 0;
+  double presence_penalty = 0;
+  double repetition_penalty = 1;
+  std::optional<std::int64_t> seed;  ///< unset: a random one
+  std::vector<std::int64_t> stop_token_ids;
+  bool ignore_eos = false;
+};
+
+/// The discrete choices of a forward pass, a row for each token that ran.
+struct Choices {
+  std::vector<std::int32_t> indexer_topk;    ///< [rows, indexer_layers, index_topk]
+  std::vector<std::int32_t> routed_experts;  ///< [rows, expert_layers, experts_per_token]
+};
+
+struct Request {
+  std::vector<std::int64_t> input_ids;
+  SamplingParams sampling;
+  bool return_logprob = false;
+  std::int64_t logprob_start_len = -1;  ///< also score the prompt's tokens after this one; -1: none of them
+  std::int64_t top_logprobs_num = 0;
+  bool return_indexer_topk = false;  ///< needs the setting enable_return_indexer_topk
+  bool return_routed_experts = false;
+  std::int64_t choices_start_len = 0;  ///< leaves out that many leading rows of both
+  bool return_logits = false;
+  /// Where given, these replace the model's own choices. They must cover every row that can run.
+  Choices forced;
+};
+
+struct TokenLogprob {
+  float logprob;
+  std::int32_t token;
+};
+
+/// From the model's own distribution, before penalties and temperature.
+struct PositionLogprobs {
+  TokenLogprob chosen;
+  std::vector<TokenLogprob> top;
+};
+
+enum class Finish : std::uint8_t { running, stop, length, abort };
+
+struct Output {
+  std::vector<std::int32_t> output_ids;  ///< a stop token included
+  Finish finish = Finish::running;
+  std::string error;  ///< why it was aborted
+  std::int64_t prompt_tokens = 0;
+  std::int64_t computed_tokens = 0;  ///< that have run through the model
+  std::vector<PositionLogprobs> input_logprobs;
+  std::vector<PositionLogprobs> output_logprobs;
+  Choices choices;            ///< the last token never runs: prompt + completion - 1 - choices_start_len rows
+  std::vector<float> logits;  ///< [computed_tokens, vocab_size]
+};
+
+}  // namespace fulmen

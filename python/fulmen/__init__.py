@@ -1,0 +1,29 @@
+"""A fast, exact runtime for DeepSeek Sparse Attention."""
+
+from fulmen._core import (
+    Error,
+    KeyCache,
+    KvCache,
+    __version__,
+    active_isa,
+    available_isas,
+    quantize,
+    select,
+    sparse_attention,
+    top_k,
+)
+from fulmen.engine import Engine
+
+__all__ = [
+    "Engine",
+    "Error",
+    "KeyCache",
+    "KvCache",
+    "__version__",
+    "active_isa",
+    "available_isas",
+    "quantize",
+    "select",
+    "sparse_attention",
+    "top_k",
+]

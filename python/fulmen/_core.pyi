@@ -1,0 +1,193 @@
+import enum
+import os
+from typing import Any, Literal, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+__version__: str
+
+# NumPy, anything with DLPack, or nested lists.
+_Array = object
+
+class Error(ValueError): ...
+
+def available_isas() -> list[str]: ...
+def active_isa() -> str: ...
+def cpu_name() -> str: ...
+def bench_select(
+    dtype: str,
+    rows: int,
+    keys: int,
+    heads: int,
+    dim: int,
+    k: int,
+    scores: str,
+    seconds: float,
+    threads: int | None,
+    isa: str | None,
+) -> dict[str, Any]: ...
+
+class KeyCache:
+    def __init__(
+        self, num_pages: int, page_size: int = 64, dim: int = 128, dtype: str = "fp8", *, page_stride: int = 0
+    ) -> None: ...
+    @staticmethod
+    def from_keys(keys: _Array, dtype: str = "fp8", page_size: int = 64) -> KeyCache: ...
+    def store(self, slots: _Array, keys: _Array) -> None: ...
+    data: NDArray[np.uint8]
+    num_pages: int
+    page_size: int
+    dim: int
+    dtype: str
+
+def quantize(x: _Array, dtype: str) -> tuple[NDArray[np.uint8], NDArray[Any]]: ...
+@overload
+def top_k(
+    scores: _Array,
+    k: int,
+    lengths: _Array = None,
+    *,
+    threads: int | None = None,
+    isa: str | None = None,
+    return_nan_count: Literal[False] = False,
+) -> NDArray[np.int32]: ...
+@overload
+def top_k(
+    scores: _Array,
+    k: int,
+    lengths: _Array = None,
+    *,
+    threads: int | None = None,
+    isa: str | None = None,
+    return_nan_count: Literal[True],
+) -> tuple[NDArray[np.int32], int]: ...
+@overload
+def select(
+    q: _Array,
+    weights: _Array,
+    cache: KeyCache,
+    lengths: _Array,
+    k: int,
+    *,
+    page_table: _Array = None,
+    requests: _Array = None,
+    keep_first: int = 0,
+    keep_last: int = 0,
+    block_size: int | None = None,
+    threads: int | None = None,
+    isa: str | None = None,
+    return_nan_count: Literal[False] = False,
+) -> NDArray[np.int32]: ...
+@overload
+def select(
+    q: _Array,
+    weights: _Array,
+    cache: KeyCache,
+    lengths: _Array,
+    k: int,
+    *,
+    page_table: _Array = None,
+    requests: _Array = None,
+    keep_first: int = 0,
+    keep_last: int = 0,
+    block_size: int | None = None,
+    threads: int | None = None,
+    isa: str | None = None,
+    return_nan_count: Literal[True],
+) -> tuple[NDArray[np.int32], int]: ...
+
+class KvCache:
+    @staticmethod
+    def latent(
+        num_pages: int, page_size: int = 64, rank: int = 512, rope_dim: int = 64, dtype: str = "bf16"
+    ) -> KvCache: ...
+    @staticmethod
+    def grouped(
+        num_pages: int, page_size: int = 64, kv_heads: int = 1, dim: int = 128, dtype: str = "bf16"
+    ) -> KvCache: ...
+    def store(self, slots: _Array, rows: _Array) -> None: ...
+
+def sparse_attention(
+    q: _Array,
+    cache: KvCache,
+    lengths: _Array,
+    selected: _Array = None,
+    *,
+    scale: float | None = None,
+    page_table: _Array = None,
+    requests: _Array = None,
+    threads: int | None = None,
+    isa: str | None = None,
+) -> tuple[NDArray[np.float32], NDArray[np.float32]]: ...
+
+class SettingInfo:
+    name: str
+    help: str
+    is_switch: bool
+
+def describe_settings() -> list[SettingInfo]: ...
+
+class EngineSettings:
+    def set(self, name: str, value: str, /) -> None: ...
+
+def check_model_config(folder: os.PathLike[str], settings: EngineSettings) -> None: ...
+
+class Finish(enum.Enum):
+    running = 0
+    stop = 1
+    length = 2
+    abort = 3
+
+class TokenLogprob:
+    logprob: float
+    token: int
+
+class PositionLogprobs:
+    chosen: TokenLogprob
+    top: list[TokenLogprob]
+
+class Output:
+    output_ids: list[int]
+    finish: Finish
+    error: str
+    input_logprobs: list[PositionLogprobs]
+    output_logprobs: list[PositionLogprobs]
+    indexer_topk: NDArray[np.int32]
+    routed_experts: NDArray[np.int32]
+    logits: NDArray[np.float32]
+
+class EngineInfo:
+    model_type: str
+    isa: str
+    dtype: str
+    kv_cache_dtype: str
+    indexer_kv_dtype: str
+    threads: int
+    vocab_size: int
+    context_length: int
+    max_total_tokens: int
+    bytes_per_token: int
+    indexer_bytes_per_token: int
+    indexer_layers: int
+    index_topk: int
+    index_keep_first: int
+    index_window: int
+    expert_layers: int
+    experts_per_token: int
+    captures_indexer_topk: bool
+
+class EngineStats:
+    nan_scores: int
+    free_pages: int
+    total_pages: int
+
+class Engine:
+    def __init__(self, folder: os.PathLike[str], settings: EngineSettings, /) -> None: ...
+    def submit(self, options: dict[str, Any], sampling: dict[str, Any], /) -> int: ...
+    def step(self) -> bool: ...
+    def progress(self, request: int, known_tokens: int, /) -> tuple[int, list[int], bool]: ...
+    def output(self, request: int, /) -> Output: ...
+    def release(self, request: int, /) -> Output: ...
+    info: EngineInfo
+    stats: EngineStats

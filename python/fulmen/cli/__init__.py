@@ -1,0 +1,43 @@
+"""The `fulmen` command."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import os
+import sys
+from collections.abc import Sequence
+
+from fulmen._core import Error, __version__
+from fulmen.cli import bench, demo, generate
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="fulmen", description="A fast, exact runtime for DeepSeek Sparse Attention.")
+    parser.add_argument("--version", action="version", version=f"fulmen {__version__}")
+    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+    for name, module in (("demo", demo), ("generate", generate), ("bench", bench)):
+        # An abbreviation that works today would break when a flag is added.
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model can say what the locale cannot print
+    arguments = _parser().parse_args(argv)
+    try:
+        arguments.run(arguments)
+        sys.stdout.flush()
+    except (Error, MemoryError) as error:
+        print(f"fulmen: error: {error if isinstance(error, Error) else 'out of memory'}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("\nfulmen: interrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would fail again
+        return 141
+    return 0

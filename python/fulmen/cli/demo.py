@@ -1,0 +1,105 @@
+"""Answer a question from a long document, with attention chosen by the indexer."""
+
+from __future__ import annotations
+
+import argparse
+import platform
+import textwrap
+from pathlib import Path
+
+from rich.console import Console
+
+from fulmen._core import Error
+from fulmen.cli.arguments import add_engine_settings, engine_settings
+from fulmen.cli.passages import favourite_passages
+from fulmen.cli.terminal import describe, printable, run_generation
+from fulmen.engine import Engine
+from fulmen.hub import HubUnreachableError
+from fulmen.textfile import read_text
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TINY_MODEL = Path(__file__).parents[1] / "tiny_v32"
+INDEX_TOPK = 1024
+QUESTION = "The debugger is extensible. Which two modules does the extension interface use?"
+_TOPICS = ("objects", "exceptions", "debugger")
+_DOCUMENT_CHARACTERS = 18_500
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", help=f"a folder or Hub name with a chat template (default: {MODEL})")
+    parser.add_argument("--document", metavar="FILE", help="your own text (default: part of the Python reference)")
+    parser.add_argument("--question", metavar="TEXT", help="your own question")
+    add_engine_settings(parser)
+
+
+def python_reference() -> str:
+    """About 4,600 tokens of the Python documentation, which every Python carries for help()."""
+    try:
+        from pydoc_data.topics import topics
+
+        text = "\n\n".join(topics[name].strip() for name in _TOPICS)
+    except (ImportError, KeyError) as error:
+        raise Error(f"this Python lacks its help topics ({error}); give --document and --question") from None
+    return text[: text.rfind("\n\n", 0, _DOCUMENT_CHARACTERS)]
+
+
+def _load(arguments: argparse.Namespace, console: Console) -> Engine:
+    settings = engine_settings(arguments) | {"enable_return_indexer_topk": True}
+    try:
+        return Engine(arguments.model or MODEL, **{"index_topk": INDEX_TOPK, **settings})
+    except HubUnreachableError as error:
+        if arguments.model:
+            raise
+        console.print(f"No network: {error}", style="yellow")
+        console.print(
+            "Running the bundled tiny DeepSeek V3.2 checkpoint instead. It is UNTRAINED (random weights), so its "
+            "answer and its passages mean nothing; the kernels and caches are the real ones.\n",
+            style="bold yellow",
+        )
+        return Engine(TINY_MODEL, **settings)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if arguments.document and not arguments.question:
+        raise Error("--document needs a --question about it")
+    document = read_text(arguments.document).strip() if arguments.document else python_reference()
+    title = arguments.document or f"the Python {platform.python_version()} reference on {', '.join(_TOPICS)}"
+    question = arguments.question or QUESTION
+    console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+    engine = _load(arguments, console)
+    untrained = engine.folder == TINY_MODEL
+
+    prompt = f"{document}\n\nAnswer in one sentence, using the document above. {question}"
+    if not untrained:
+        prompt = engine.chat_template.render([{"role": "user", "content": prompt}])
+    input_ids, offsets = engine.tokenizer.encode_with_offsets(prompt, add_special_tokens=False)
+    console.print(f"Model     {'tiny DeepSeek V3.2, untrained' if untrained else arguments.model or MODEL}")
+    console.print(f"          {describe(engine.info)}")
+    console.print(f"Document  {printable(title)} ({len(input_ids):,} tokens with the question)")
+    console.print(f"Question  {printable(question)}\n")
+
+    result = run_generation(
+        engine,
+        echo=True,
+        lead="Answer (untrained model)  " if untrained else "\nAnswer    ",
+        input_ids=input_ids,
+        # A model this small repeats itself after its first line.
+        sampling_params={"temperature": 0, "max_new_tokens": 16 if untrained else 64, "stop": ["\n"]},
+        return_indexer_topk=True,
+        indexer_topk_start_len=len(input_ids) - 1,
+    )
+
+    info, meta = engine.info, result.reply["meta_info"]
+    cached = meta["prompt_tokens"] + meta["completion_tokens"] - 1
+    console.print(
+        f"\nCache     {cached * info.bytes_per_token / 2**20:.1f} MiB for {cached:,} tokens, of which the indexer's "
+        f"keys are {cached * info.indexer_bytes_per_token / 2**20:.1f} MiB"
+    )
+    console.print(f"Speed     {result.speed()}")
+    console.print(f"\nPassages that the indexer chose most while answering ({info.index_topk:,} positions a token):")
+    start = max(prompt.find(document), 0)
+    for passage in favourite_passages(prompt, range(start, start + len(document)), offsets, meta["indexer_topk"], info):
+        console.print(
+            f"  {passage.share:4.0%} selected, {len(input_ids) - passage.first_token:,} tokens back", style="bold"
+        )
+        console.print(textwrap.indent(textwrap.fill(printable(textwrap.shorten(passage.text, 280)), 100), " " * 7))

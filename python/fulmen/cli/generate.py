@@ -1,0 +1,80 @@
+"""Continue a prompt, or answer it as a chat message."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from typing import Any
+
+from fulmen._core import Error
+from fulmen.cli.arguments import add_engine_settings, engine_settings, integer
+from fulmen.cli.terminal import describe, run_generation
+from fulmen.engine import Engine
+from fulmen.textfile import read_text
+
+_SAMPLING: dict[str, dict[str, Any]] = {
+    "max_new_tokens": {"type": integer, "metavar": "N", "help": "default: 128"},
+    "temperature": {"type": float, "metavar": "X", "default": 0.0, "help": "default: 0, which is greedy"},
+    "top_p": {"type": float, "metavar": "X", "help": "draw from the likeliest tokens whose share reaches X"},
+    "top_k": {"type": integer, "metavar": "N", "help": "draw from the N likeliest tokens"},
+    "min_p": {"type": float, "metavar": "X", "help": "leave out tokens less than X times as likely as the best"},
+    "repetition_penalty": {"type": float, "metavar": "X", "help": "above 1 discourages tokens already seen"},
+    "seed": {"type": integer, "metavar": "N", "help": "makes sampling repeatable"},
+    "stop": {"action": "append", "metavar": "TEXT", "help": "end the reply before this text; may be repeated"},
+    "stop_token_ids": {
+        "type": integer,
+        "nargs": "+",
+        "action": "extend",
+        "metavar": "ID",
+        "help": "or at these tokens",
+    },
+    "ignore_eos": {"action": "store_true", "help": "go on past the end-of-sequence token"},
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", "--model-path", required=True, help="a folder, or a Hugging Face Hub name")
+    prompt = parser.add_mutually_exclusive_group(required=True)
+    prompt.add_argument("--prompt", metavar="TEXT")
+    prompt.add_argument("--prompt-file", metavar="FILE", help="a text file, or - for standard input")
+    parser.add_argument("--chat", action="store_true", help="send the prompt as a user's message in the chat template")
+    parser.add_argument("--system", metavar="TEXT", help="a system message; implies --chat")
+    parser.add_argument("--json", action="store_true", help="print the whole reply as JSON")
+    parser.add_argument(
+        "--logprobs",
+        type=integer,
+        nargs="?",
+        const=0,
+        metavar="N",
+        help="with --json: add each new token's log-probability, and its N likeliest rivals",
+    )
+    sampling = parser.add_argument_group("sampling")
+    for name, options in _SAMPLING.items():
+        sampling.add_argument("--" + name.replace("_", "-"), **options)
+    add_engine_settings(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if not arguments.json and (arguments.logprobs is not None or arguments.enable_return_indexer_topk):
+        raise Error("log-probabilities and selections are part of the JSON reply; add --json")
+    text = arguments.prompt if arguments.prompt_file is None else read_text(arguments.prompt_file)
+    engine = Engine(arguments.model, **engine_settings(arguments))
+    print(describe(engine.info), file=sys.stderr)
+    if arguments.chat or arguments.system is not None:
+        system = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
+        input_ids = engine.encode_chat([*system, {"role": "user", "content": text}])
+    else:
+        input_ids = engine.tokenizer.encode(text)
+    result = run_generation(
+        engine,
+        echo=not arguments.json,
+        input_ids=input_ids,
+        sampling_params={name: getattr(arguments, name) for name in _SAMPLING},
+        return_logprob=arguments.logprobs is not None,
+        top_logprobs_num=arguments.logprobs or 0,
+        return_indexer_topk=engine.info.captures_indexer_topk,
+    )
+    if arguments.json:
+        print(json.dumps(result.reply))
+    print(result.speed(), file=sys.stderr)

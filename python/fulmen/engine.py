@@ -1,0 +1,228 @@
+"""The C++ engine, adapted to text and to Python's containers."""
+
+from __future__ import annotations
+
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from fulmen import _core
+from fulmen._core import Error
+from fulmen.chat import ChatTemplate
+from fulmen.generation import Generation, Reply
+from fulmen.hub import resolve_model
+from fulmen.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+Sampling = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
+PrefillCallback = Callable[[int, int], None]
+
+
+@dataclass(frozen=True)
+class ForwardPass:
+    """One row for each input token. `indexer_topk` is None unless the engine captures it."""
+
+    logits: NDArray[np.float32]
+    indexer_topk: NDArray[np.int32] | None
+    routed_experts: NDArray[np.int32]
+
+
+def _apply_settings(settings: _core.EngineSettings, values: Mapping[str, Any], prefix: str = "") -> None:
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            _apply_settings(settings, value, f"{prefix}{name}.")
+        elif value is not None:
+            settings.set(f"{prefix}{name}", str(value).removeprefix("torch."))
+
+
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
+
+
+class Engine:
+    """Runs the model in a folder or under a Hub name. docs/engine.md lists the settings.
+
+    Python threads may share an engine: their calls take turns.
+    """
+
+    def __init__(self, model_path: str | os.PathLike[str], dtype: str = "auto", **settings: Any) -> None:
+        resolved = _core.EngineSettings()
+        _apply_settings(resolved, {"dtype": dtype, **settings})
+        self.folder = resolve_model(model_path, check_config=lambda folder: _core.check_model_config(folder, resolved))
+        self._core = _core.Engine(self.folder, resolved)
+        self._lock = threading.RLock()
+        self._active: list[Generation] = []
+        self._changed: set[Generation] = set()
+        self.info = self._core.info
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.folder)
+
+    @cached_property
+    def chat_template(self) -> ChatTemplate:
+        return ChatTemplate(self.folder)
+
+    @property
+    def stats(self) -> _core.EngineStats:
+        with self._lock:
+            return self._core.stats
+
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> list[int]:
+        """The `input_ids` that ask for the assistant's next message."""
+        return self.tokenizer.encode(self.chat_template.render(messages, **variables), add_special_tokens=False)
+
+    def generate(
+        self,
+        prompt: str | Sequence[str] | None = None,
+        sampling_params: Sampling = None,
+        input_ids: Any = None,
+        return_logprob: bool = False,
+        return_indexer_topk: bool = False,
+        *,
+        logprob_start_len: int = -1,
+        top_logprobs_num: int = 0,
+        indexer_topk_start_len: int = 0,
+        stream: bool = False,
+        on_prefill: PrefillCallback | None = None,
+    ) -> Any:
+        """Returns the reply of POST /generate as a dict, or a list of them for a batch.
+
+        With `stream` it returns an iterator of cumulative replies, which in a batch carry their `index`.
+        `on_prefill(done, total)` counts the prompts' tokens.
+        """
+        prompts, is_batch = self._token_ids(prompt, input_ids)
+        options = {
+            "return_logprob": return_logprob,
+            "logprob_start_len": logprob_start_len,
+            "top_logprobs_num": top_logprobs_num,
+            "return_indexer_topk": return_indexer_topk,
+            "indexer_topk_start_len": indexer_topk_start_len,
+        }
+        requests = [
+            (options | {"input_ids": ids}, params)
+            for ids, params in zip(prompts, self._per_prompt(sampling_params, len(prompts)), strict=True)
+        ]
+        if stream:
+            return self._stream(requests, is_batch, on_prefill)
+        with self._submitted(requests) as generations:
+            for _ in self._run(generations, on_prefill):
+                pass
+            replies = [generation.reply() for generation in generations]
+        return replies if is_batch else replies[0]
+
+    def forward(self, input_ids: Any, *, indexer_topk: Any = None, routed_experts: Any = None) -> ForwardPass:
+        """Runs the tokens and returns every row's logits and choices. Given choices replace the model's own."""
+        info = self.info
+        rows = len(input_ids)
+        shapes = {
+            "indexer_topk": (rows, info.indexer_layers, info.index_topk),
+            "routed_experts": (rows, info.expert_layers, info.experts_per_token),
+        }
+        options = {
+            "input_ids": input_ids,
+            "return_logits": True,
+            "return_indexer_topk": True,
+            "return_routed_experts": True,
+        }
+        for name, forced in (("indexer_topk", indexer_topk), ("routed_experts", routed_experts)):
+            if forced is not None:
+                if tuple(getattr(forced, "shape", ())) != shapes[name]:
+                    raise Error(f"{name} must be an array of shape {shapes[name]}")
+                options[name] = forced.reshape(-1)
+        # With one new token, which never runs, every input token has its row.
+        with self._submitted([(options, {"max_new_tokens": 1, "temperature": 0})]) as (generation,):
+            for _ in self._run([generation], None):
+                pass
+            output = generation.close()
+        if output.finish is _core.Finish.abort:
+            raise Error(output.error)
+        return ForwardPass(
+            output.logits.reshape(rows, info.vocab_size),
+            output.indexer_topk.reshape(shapes["indexer_topk"]) if info.captures_indexer_topk else None,
+            output.routed_experts.reshape(shapes["routed_experts"]),
+        )
+
+    def _token_ids(self, prompt: Any, input_ids: Any) -> tuple[list[Any], bool]:
+        if (prompt is None) == (input_ids is None):
+            raise Error("give either prompt or input_ids, and not both")
+        if prompt is None:
+            is_batch = _is_sequence(input_ids) and len(input_ids) > 0 and _is_sequence(input_ids[0])
+            return (list(input_ids) if is_batch else [input_ids]), is_batch
+        is_batch = isinstance(prompt, list | tuple)
+        texts = prompt if is_batch else [prompt]
+        for text in texts:
+            if not isinstance(text, str):
+                raise Error(f"a prompt must be a string, not {type(text).__name__}; pass token ids as input_ids")
+        return [self.tokenizer.encode(text) for text in texts], is_batch
+
+    @staticmethod
+    def _per_prompt(sampling: Any, count: int) -> Sequence[Mapping[str, Any]]:
+        each = sampling if isinstance(sampling, list | tuple) else [{} if sampling is None else sampling] * count
+        if len(each) != count or not all(isinstance(params, Mapping) for params in each):
+            raise Error(f"sampling_params must be a dict, or a list of {count}: one for each prompt")
+        return each
+
+    @contextmanager
+    def _submitted(self, requests: list[tuple[dict[str, Any], Mapping[str, Any]]]) -> Iterator[list[Generation]]:
+        """Whatever ends the block, the requests' pages are freed."""
+        tokenizer = self.tokenizer if (self.folder / "tokenizer.json").exists() else None
+        generations: list[Generation] = []
+        try:
+            with self._lock:
+                for options, params in requests:
+                    generations.append(Generation(self._core, tokenizer, options, params))
+                self._active += generations
+            yield generations
+        finally:
+            with self._lock:
+                for generation in generations:
+                    generation.close()
+                self._changed.difference_update(generations)
+                self._active = [generation for generation in self._active if not generation.finished]
+
+    def _stream(
+        self,
+        requests: list[tuple[dict[str, Any], Mapping[str, Any]]],
+        is_batch: bool,
+        on_prefill: PrefillCallback | None,
+    ) -> Iterator[Reply]:
+        with self._submitted(requests) as generations:
+            for index in self._run(generations, on_prefill):
+                with self._lock:
+                    reply = generations[index].reply()
+                yield reply | {"index": index} if is_batch else reply
+
+    def _run(self, generations: list[Generation], on_prefill: PrefillCallback | None) -> Iterator[int]:
+        """Steps until all have finished, and yields the index of each one that changes."""
+        total = sum(generation.prompt_tokens for generation in generations)
+        reported, running = 0, True
+        while running:
+            with self._lock:
+                if self._changed.isdisjoint(generations):
+                    self._step()
+                changed = [index for index, generation in enumerate(generations) if generation in self._changed]
+                self._changed.difference_update(generations)
+                running = not all(generation.finished for generation in generations)
+                done = sum(min(generation.computed_tokens, generation.prompt_tokens) for generation in generations)
+            if on_prefill is not None and done > reported:
+                on_prefill(reported := done, total)
+            yield from changed
+
+    def _step(self) -> None:
+        """A step serves every caller's requests, and a stop string must end one before the next step."""
+        nan_scores = self._core.stats.nan_scores
+        try:
+            self._core.step()
+        finally:
+            self._changed.update(generation for generation in self._active if generation.update())
+        if fresh := self._core.stats.nan_scores - nan_scores:
+            warnings.warn(f"{fresh} indexer scores were NaN and were not selected", RuntimeWarning, stacklevel=2)

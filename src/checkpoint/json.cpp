@@ -1,0 +1,122 @@
+#include "checkpoint/json.h"
+
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+#include "base/memory.h"
+
+namespace fulmen {
+
+struct Json::Document {
+  std::string source;
+  nlohmann::json root;
+};
+
+namespace {
+
+constexpr int kMaxDepth = 64;
+constexpr std::size_t kMaxQuoted = 100;
+
+/// Printing a value recurses, so nesting is bounded before anything is built.
+void check_depth(std::string_view text, const std::string& source) {
+  int64_t depth = 0;
+  bool in_string = false;
+  for (std::size_t i = 0; i < text.size(); ++i) {
+    if (text[i] == '\\') {
+      ++i;
+    } else if (text[i] == '"') {
+      in_string = !in_string;
+    } else if (!in_string && (text[i] == ']' || text[i] == '}')) {
+      --depth;
+    } else if (!in_string && (text[i] == '[' || text[i] == '{') && ++depth > kMaxDepth) {
+      fail(source, " nests more than ", kMaxDepth, " levels deep, which no checkpoint does");
+    }
+  }
+}
+
+}  // namespace
+
+Json Json::read(const std::filesystem::path& path) {
+  const MappedFile file(path);
+  return parse({reinterpret_cast<const char*>(file.bytes().data()), file.bytes().size()}, path.string());
+}
+
+Json Json::parse(std::string_view text, const std::string& source) {
+  if (std::ssize(text) > kMaxJsonBytes) fail(source, " has ", text.size(), " bytes; the limit is ", kMaxJsonBytes);
+  if (text.substr(0, 4).find('\0') != std::string_view::npos) {
+    fail(source, " is UTF-16, UTF-32 or binary; it must be JSON saved as UTF-8");
+  }
+  check_depth(text, source);
+  nlohmann::json root;
+  try {
+    root = nlohmann::json::parse(text.begin(), text.end());
+  } catch (const nlohmann::json::exception& error) {
+    const std::string_view reason = error.what();
+    fail(source, " is not valid JSON:", reason.substr(reason.find(']') + 1, 2 * kMaxQuoted));
+  }
+  if (!root.is_object()) fail(source, " must hold a JSON object, not ", root.type_name());
+  const auto document = std::make_shared<const Document>(Document{source, std::move(root)});
+  return {document, &document->root, ""};
+}
+
+bool Json::present() const { return value_ != nullptr && !value_->is_null(); }
+bool Json::is_list() const { return present() && value_->is_array(); }
+
+void Json::refuse(std::string_view remedy) const {
+  std::string shown = present() ? value_->dump(-1, ' ', true) : "missing";
+  if (shown.size() > kMaxQuoted) shown = shown.substr(0, kMaxQuoted) + "...";
+  fail(document_->source, ": ", key_, " is ", shown, "; ", remedy);
+}
+
+Json Json::operator[](std::string_view key) const {
+  if (present() && !value_->is_object()) refuse("it must be an object");
+  const std::string name(key);
+  const nlohmann::json* child = present() && value_->contains(name) ? &value_->at(name) : nullptr;
+  return {document_, child, key_.empty() ? name : key_ + "." + name};
+}
+
+std::vector<std::pair<std::string, Json>> Json::members() const {
+  if (!present() || !value_->is_object()) refuse("it must be an object");
+  std::vector<std::pair<std::string, Json>> result;
+  for (const auto& entry : value_->items()) result.emplace_back(entry.key(), (*this)[entry.key()]);
+  return result;
+}
+
+std::vector<Json> Json::list() const {
+  if (!is_list()) refuse("it must be a list");
+  std::vector<Json> result;
+  for (const nlohmann::json& entry : *value_) {
+    result.push_back({document_, &entry, key_ + "[" + std::to_string(result.size()) + "]"});
+  }
+  return result;
+}
+
+int64_t Json::integer(int64_t least, int64_t most) const {
+  // Every whole number that a checkpoint needs is exact in double.
+  const double value = present() && value_->is_number() ? value_->get<double>() : NAN;
+  if (value != std::floor(value) || std::abs(value) >= 0x1p53 || static_cast<int64_t>(value) < least ||
+      static_cast<int64_t>(value) > most) {
+    refuse(concat("it must be a whole number from ", least, " to ", most));
+  }
+  return static_cast<int64_t>(value);
+}
+
+double Json::number(double least, double most) const {
+  if (!present() || !value_->is_number() || value_->get<double>() < least || value_->get<double>() > most) {
+    refuse(concat("it must be a number from ", least, " to ", most));
+  }
+  return value_->get<double>();
+}
+
+bool Json::flag_or(bool fallback) const {
+  if (!present()) return fallback;
+  if (!value_->is_boolean()) refuse("it must be true or false");
+  return value_->get<bool>();
+}
+
+std::string Json::text() const {
+  if (!present() || !value_->is_string()) refuse("it must be a string");
+  return value_->get<std::string>();
+}
+
+}  // namespace fulmen

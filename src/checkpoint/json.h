@@ -1,0 +1,60 @@
+#pragma once
+
+// Checked reading of JSON. The parser's header is slow to compile, so only json.cpp includes it.
+
+#include <filesystem>
+#include <memory>
+#include <nlohmann/json_fwd.hpp>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "base/sizes.h"
+
+namespace fulmen {
+
+inline constexpr int64_t kMaxJsonBytes = 100'000'000;
+
+/// A value, or the absence of one; null counts as absent. Errors name the file and the key.
+class Json {
+ public:
+  static Json read(const std::filesystem::path& path);
+  /// The text must hold an object.
+  static Json parse(std::string_view text, const std::string& source);
+
+  [[nodiscard]] bool present() const;
+  [[nodiscard]] bool is_list() const;
+  /// This value if present, else the other.
+  [[nodiscard]] Json or_else(const Json& other) const { return present() || !other.present() ? *this : other; }
+
+  Json operator[](std::string_view key) const;
+  [[nodiscard]] std::vector<std::pair<std::string, Json>> members() const;
+  [[nodiscard]] std::vector<Json> list() const;
+
+  [[nodiscard]] int64_t integer(int64_t least, int64_t most) const;
+  [[nodiscard]] int64_t integer_or(int64_t fallback, int64_t least, int64_t most) const {
+    return present() ? integer(least, most) : fallback;
+  }
+  [[nodiscard]] double number(double least, double most) const;
+  [[nodiscard]] double number_or(double fallback, double least, double most) const {
+    return present() ? number(least, most) : fallback;
+  }
+  [[nodiscard]] bool flag_or(bool fallback) const;
+  [[nodiscard]] std::string text() const;
+  [[nodiscard]] std::string text_or(const std::string& fallback) const { return present() ? text() : fallback; }
+
+  /// Throws "<file>: <key> is <value>; <remedy>".
+  [[noreturn]] void refuse(std::string_view remedy) const;
+
+ private:
+  struct Document;
+  Json(std::shared_ptr<const Document> document, const nlohmann::json* value, std::string key)
+      : document_(std::move(document)), value_(value), key_(std::move(key)) {}
+
+  std::shared_ptr<const Document> document_;
+  const nlohmann::json* value_;
+  std::string key_;
+};
+
+}  // namespace fulmen

@@ -1,0 +1,99 @@
+#include "checkpoint/safetensors.h"
+
+#include <algorithm>
+#include <array>
+#include <tuple>
+
+#include "checkpoint/json.h"
+#include "formats/numbers.h"
+
+namespace fulmen {
+namespace {
+
+constexpr int64_t kMaxSize = int64_t{1} << 52;
+constexpr std::string_view kRemedy = "; the file is truncated or damaged, so download it again";
+
+int64_t element_bits(const Json& dtype) {
+  static constexpr std::array<std::pair<std::string_view, int>, 20> kBits = {
+      {{"F4", 4},      {"F6_E2M3", 6}, {"F6_E3M2", 6}, {"BOOL", 8}, {"U8", 8},   {"I8", 8},    {"F8_E4M3", 8},
+       {"F8_E5M2", 8}, {"F8_E8M0", 8}, {"I16", 16},    {"U16", 16}, {"F16", 16}, {"BF16", 16}, {"I32", 32},
+       {"U32", 32},    {"F32", 32},    {"I64", 64},    {"U64", 64}, {"F64", 64}, {"C64", 64}}};
+  const std::string name = dtype.text();
+  for (const auto& [known, bits] : kBits) {
+    if (known == name) return bits;
+  }
+  dtype.refuse("that is not a safetensors type that fulmen knows");
+}
+
+Tensor read_entry(const std::string& where, const Json& entry, std::span<const std::byte> data) {
+  Tensor tensor = {entry["dtype"].text(), {}, {}};
+  int64_t bits = element_bits(entry["dtype"]);
+  for (const Json& size : entry["shape"].list()) {
+    tensor.shape.push_back(size.integer(0, kMaxSize));
+    bits = checked_product(where, bits, tensor.shape.back());
+  }
+  const std::vector<Json> offsets = entry["data_offsets"].list();
+  if (offsets.size() != 2) entry["data_offsets"].refuse("it must be [begin, end]");
+  const int64_t begin = offsets[0].integer(0, kMaxSize);
+  const int64_t end = offsets[1].integer(begin, kMaxSize);
+  if (end > std::ssize(data)) fail(where, " ends at byte ", end, " of ", data.size(), " bytes of data", kRemedy);
+  if ((end - begin) * 8 != bits) {
+    fail(where, " is ", tensor.dtype, " ", shape_text(tensor.shape), ", which takes ", ceil_div(bits, 8),
+         " bytes, but its offsets span ", end - begin, kRemedy);
+  }
+  tensor.bytes = data.subspan(begin, end - begin);
+  return tensor;
+}
+
+/// The format requires the tensors to cover the data exactly once.
+void check_coverage(const std::string& file, const std::map<std::string, Tensor>& tensors,
+                    std::span<const std::byte> data) {
+  std::vector<std::tuple<int64_t, int64_t, std::string_view>> spans;
+  spans.reserve(tensors.size());
+  for (const auto& [name, tensor] : tensors) {
+    spans.emplace_back(tensor.bytes.data() - data.data(), std::ssize(tensor.bytes), name);
+  }
+  std::sort(spans.begin(), spans.end());
+  int64_t covered = 0;
+  for (const auto& [begin, size, name] : spans) {
+    if (begin != covered) {
+      fail(file, ": tensor ", name, begin < covered ? " overlaps" : " leaves a gap after", " the one before it",
+           kRemedy);
+    }
+    covered += size;
+  }
+  if (covered != std::ssize(data))
+    fail(file, " has ", std::ssize(data) - covered, " bytes after its last tensor", kRemedy);
+}
+
+}  // namespace
+
+std::string shape_text(std::span<const int64_t> shape) {
+  std::string text = "[";
+  for (const int64_t size : shape) text += concat(text.size() > 1 ? ", " : "", size);
+  return text + "]";
+}
+
+SafetensorsFile::SafetensorsFile(const std::filesystem::path& path) : file_(path) {
+  const std::span<const std::byte> bytes = file_.bytes();
+  const std::string_view text(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+  const std::string name = path.string();
+  if (text.starts_with("version https://git-lfs")) fail(name, " is a Git LFS pointer, not weights; run `git lfs pull`");
+  if (bytes.size() < 8) fail(name, " has only ", bytes.size(), " bytes", kRemedy);
+  const auto header_size = read_unaligned<uint64_t>(bytes.data());
+  if (header_size > bytes.size() - 8) {
+    fail(name, " claims a header of ", header_size, " bytes, but has ", bytes.size(), " in all", kRemedy);
+  }
+  const std::span<const std::byte> data = bytes.subspan(8 + header_size);
+  for (const auto& [key, entry] : Json::parse(text.substr(8, header_size), "the header of " + name).members()) {
+    if (key != "__metadata__") tensors_.emplace(key, read_entry(concat(name, ": tensor ", key), entry, data));
+  }
+  check_coverage(name, tensors_, data);
+}
+
+const Tensor* SafetensorsFile::find(const std::string& name) const {
+  const auto found = tensors_.find(name);
+  return found == tensors_.end() ? nullptr : &found->second;
+}
+
+}  // namespace fulmen

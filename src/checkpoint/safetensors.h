@@ -1,0 +1,35 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "base/memory.h"
+
+namespace fulmen {
+
+struct Tensor {
+  std::string dtype;  ///< as the file spells it: "BF16", "F8_E4M3", ...
+  std::vector<int64_t> shape;
+  std::span<const std::byte> bytes;
+};
+
+std::string shape_text(std::span<const int64_t> shape);
+
+/// A mapped safetensors file whose header has been checked against its size.
+class SafetensorsFile {
+ public:
+  explicit SafetensorsFile(const std::filesystem::path& path);
+
+  /// Null if there is none.
+  [[nodiscard]] const Tensor* find(const std::string& name) const;
+  [[nodiscard]] const std::map<std::string, Tensor>& tensors() const { return tensors_; }
+
+ private:
+  MappedFile file_;
+  std::map<std::string, Tensor> tensors_;
+};
+
+}  // namespace fulmen

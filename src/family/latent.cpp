@@ -1,0 +1,101 @@
+#include "family/latent.h"
+
+#include <algorithm>
+
+#include "base/names.h"
+
+namespace fulmen {
+namespace {
+
+RopePairing read_pairing(const Json& interleave, RopePairing fallback) {
+  return interleave.flag_or(fallback == RopePairing::neighbours) ? RopePairing::neighbours : RopePairing::halves;
+}
+
+IndexerRole parse_role(const std::string& text, const Json& where) {
+  const std::string role = lower_case(text);
+  if (role == "full" || role == "f") return IndexerRole::owner;
+  if (role == "shared" || role == "s") return IndexerRole::sharer;
+  where.refuse("each layer must be full (F) or shared (S)");
+}
+
+void read_indexer_roles(const Json& config, std::vector<LayerSpec>& layers) {
+  const Json given = config["indexer_types"].or_else(config["index_topk_pattern"]);
+  if (given.is_list()) {
+    const std::vector<Json> entries = per_layer(given, layers.size());
+    for (std::size_t i = 0; i < layers.size(); ++i) layers[i].indexer = parse_role(entries[i].text(), entries[i]);
+  } else if (given.present()) {
+    const std::string pattern = given.text();
+    if (pattern.size() < layers.size())
+      given.refuse(concat("it needs a letter for each of the ", layers.size(), " layers"));
+    for (std::size_t i = 0; i < layers.size(); ++i) layers[i].indexer = parse_role(pattern.substr(i, 1), given);
+  } else {
+    const int64_t offset = config["index_skip_topk_offset"].integer_or(2, 0, kMaxLayers);
+    const int64_t period = config["index_topk_freq"].integer_or(1, 1, kMaxLayers);
+    for (int64_t i = 0; i < std::ssize(layers); ++i) {
+      layers[i].indexer = std::max<int64_t>(i - offset + 1, 0) % period == 0 ? IndexerRole::owner : IndexerRole::sharer;
+    }
+  }
+  if (layers[0].indexer != IndexerRole::owner) {
+    given.or_else(config["index_skip_topk_offset"])
+        .refuse("layer 0 must be full, as it has no earlier selection to share");
+  }
+}
+
+void read_expert_layers(const Json& config, std::vector<LayerSpec>& layers) {
+  if (const Json types = config["mlp_layer_types"]; types.present()) {
+    const std::vector<Json> entries = per_layer(types, layers.size());
+    for (std::size_t i = 0; i < layers.size(); ++i) {
+      layers[i].has_experts = entries[i].text() == "sparse";
+      if (!layers[i].has_experts && entries[i].text() != "dense") entries[i].refuse("it must be dense or sparse");
+    }
+    return;
+  }
+  if (config["moe_layer_freq"].integer_or(1, 1, kMaxLayers) != 1)
+    config["moe_layer_freq"].refuse("fulmen implements only 1");
+  const int64_t dense = config["first_k_dense_replace"].integer(0, kMaxLayers);
+  for (int64_t i = dense; i < std::ssize(layers); ++i) layers[i].has_experts = true;
+}
+
+ExpertSpec read_experts(const Json& config) {
+  require_text(config["scoring_func"], "sigmoid");
+  require_text(config["topk_method"], "noaux_tc");
+  ExpertSpec experts;
+  experts.count = config["n_routed_experts"].integer(1, 65536);
+  experts.groups = config["n_group"].integer_or(1, 1, experts.count);
+  if (experts.count % experts.groups != 0) config["n_group"].refuse("it must divide n_routed_experts");
+  experts.groups_per_token = config["topk_group"].integer_or(experts.groups, 1, experts.groups);
+  experts.per_token =
+      config["num_experts_per_tok"].integer(1, experts.count / experts.groups * experts.groups_per_token);
+  experts.width = config["moe_intermediate_size"].integer(1, kMaxWidth);
+  experts.shared_width = experts.width * config["n_shared_experts"].integer_or(0, 0, 1024);
+  experts.normalise = config["norm_topk_prob"].flag_or(true);
+  experts.scaling = static_cast<float>(config["routed_scaling_factor"].number(0, 1e6));
+  return experts;
+}
+
+}  // namespace
+
+LatentDescription::LatentDescription(const Json& config, const IndexerOverrides& overrides,
+                                     RopePairing default_index_pairing)
+    : ModelDescription(config),
+      query_rank(config["q_lora_rank"].integer(1, kMaxWidth)),
+      kv_rank(config["kv_lora_rank"].integer(1, kMaxDim / 2)),
+      nope_dim(config["qk_nope_head_dim"].integer(1, kMaxDim)),
+      rope_dim(config["qk_rope_head_dim"].integer(2, kMaxDim / 2)),
+      value_dim(config["v_head_dim"].integer(1, kMaxDim)),
+      pairing(read_pairing(config["rope_interleave"], RopePairing::neighbours)),
+      index_pairing(read_pairing(config["indexer_rope_interleave"], default_index_pairing)) {
+  if (config["attention_bias"].flag_or(false)) config["attention_bias"].refuse("this family's attention has no biases");
+  rope = read_rope(config, rope_dim);
+  indexer.heads = config["index_n_heads"].integer(1, kMaxDim);
+  indexer.dim = config["index_head_dim"].integer(rope_dim, kMaxDim);
+  indexer.topk = config["index_topk"].integer(1, kMaxTopK);
+  indexer.rotates_when_quantised = true;
+  override_indexer(overrides);
+  for (LayerSpec& layer : layers) layer.kv_width = kv_rank + rope_dim;
+  read_indexer_roles(config, layers);
+  read_expert_layers(config, layers);
+  if (expert_layers() > 0) experts = read_experts(config);
+}
+
+}  // namespace fulmen

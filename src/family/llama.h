@@ -1,0 +1,31 @@
+#pragma once
+
+#include "family/description.h"
+
+namespace fulmen {
+
+/// Llama and its relatives: grouped-query attention, dense unless index_topk asks for a derived indexer.
+struct LlamaDescription : ModelDescription {
+  LlamaDescription(const Json& config, const IndexerOverrides& overrides);
+
+  int64_t kv_heads;
+  int64_t head_dim;
+  bool qkv_bias;
+  bool output_bias;
+  bool head_norms = false;
+};
+
+struct Qwen2Description : LlamaDescription {
+  Qwen2Description(const Json& config, const IndexerOverrides& overrides) : LlamaDescription(config, overrides) {
+    qkv_bias = true;
+    output_bias = false;
+  }
+};
+
+struct Qwen3Description : LlamaDescription {
+  Qwen3Description(const Json& config, const IndexerOverrides& overrides) : LlamaDescription(config, overrides) {
+    head_norms = true;
+  }
+};
+
+}  // namespace fulmen

@@ -1,0 +1,62 @@
+#include "model/decoder.h"
+
+#include "model/experts.h"
+#include "model/mlp.h"
+
+namespace fulmen {
+namespace {
+
+void normalise(const Pass& pass, const RmsNorm& norm, const Rows& input, const Rows& output) {
+  pass.for_each_row(input, [&](int64_t row) { norm(input[row], output[row]); });
+  pass.narrow(output);
+}
+
+std::unique_ptr<Sublayer> load_feed_forward(const ModelDescription& model, Checkpoint& checkpoint,
+                                            const std::string& module, int64_t layer) {
+  if (model.layers[layer].has_experts)
+    return std::make_unique<Experts>(checkpoint, module, model.hidden_size, model.experts);
+  return std::make_unique<Mlp>(checkpoint, module, model.hidden_size, model.mlp_width, model.mlp_bias);
+}
+
+}  // namespace
+
+Decoder::Decoder(const ModelDescription& model, Checkpoint& checkpoint, AttentionLoader load_attention)
+    : model_(model),
+      embedding_(checkpoint.matrix("model.embed_tokens", model.vocab_size, model.hidden_size)),
+      head_(checkpoint, model.tied_head ? "model.embed_tokens" : "lm_head", model.vocab_size, model.hidden_size) {
+  const auto load_norm = [&](const std::string& module) {
+    return RmsNorm{checkpoint.vector(module + ".weight", model.hidden_size), model.norm_eps};
+  };
+  for (int64_t layer = 0; layer < std::ssize(model.layers); ++layer) {
+    const std::string block = concat("model.layers.", layer);
+    stack_.push_back({load_norm(block + ".input_layernorm"), load_attention(block + ".self_attn", layer)});
+    stack_.push_back(
+        {load_norm(block + ".post_attention_layernorm"), load_feed_forward(model, checkpoint, block + ".mlp", layer)});
+  }
+  final_norm_ = load_norm("model.norm");
+}
+
+Rows Decoder::forward(Pass& pass) const {
+  const Rope rope(model_.rope, pass.batch.lengths);
+  const Rows h = pass.temporary(model_.hidden_size);
+  const Rows x = pass.temporary(h.width);
+  const Rows update = pass.temporary(h.width);
+  pass.selected = pass.workspace.array<int32_t>(h.count * model_.indexer.topk);
+  pass.for_each_row(h, [&](int64_t row) {
+    for (int64_t i = 0; i < h.width; ++i) h[row][i] = embedding_.at(pass.batch.tokens[row], i);
+  });
+  for (const Residual& residual : stack_) {
+    const Workspace::Scope scope(pass.workspace);
+    normalise(pass, residual.norm, h, x);
+    residual.body->forward(pass, rope, x, update);
+    pass.for_each_row(h, [&](int64_t row) { add_scaled(h[row], update[row]); });
+  }
+  normalise(pass, final_norm_, h, x);
+  return x;
+}
+
+void Decoder::predict(const Pass& pass, const Rows& hidden, const Rows& logits) const {
+  project(pass, {{&head_, hidden, logits}});
+}
+
+}  // namespace fulmen

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "family/description.h"
+#include "fulmen/function_ref.h"
+#include "model/linear.h"
+#include "model/model.h"
+#include "model/norm.h"
+#include "model/sublayer.h"
+
+namespace fulmen {
+
+/// The pre-norm stack: h += attention(norm(h)), then h += feed_forward(norm(h)).
+class Decoder final : public Model {
+ public:
+  using AttentionLoader = FunctionRef<std::unique_ptr<Sublayer>(const std::string& module, int64_t layer)>;
+
+  /// The description and the checkpoint must outlive it.
+  Decoder(const ModelDescription& model, Checkpoint& checkpoint, AttentionLoader load_attention);
+
+  Rows forward(Pass& pass) const override;
+  void predict(const Pass& pass, const Rows& hidden, const Rows& logits) const override;
+
+ private:
+  struct Residual {
+    RmsNorm norm;
+    std::unique_ptr<Sublayer> body;
+  };
+
+  const ModelDescription& model_;
+  WeightMatrix embedding_;
+  std::vector<Residual> stack_;
+  RmsNorm final_norm_;
+  Linear head_;
+};
+
+}  // namespace fulmen

@@ -1,0 +1,61 @@
+#include "model/derived_indexer.h"
+
+#include "model/selection.h"
+
+namespace fulmen {
+namespace {
+
+/// A position counts for a head if its weight is above e^-9 of the kept positions' total.
+constexpr float kMargin = 9;
+/// The key's constant: exact in every dtype, and about the size of a key's other elements.
+constexpr float kCarrier = 4;
+
+Rows kept_log_sum_exp(Pass& pass, const IndexerSpec& spec, AttentionParams attention) {
+  const Rows lse = pass.temporary(spec.heads);
+  const Workspace::Scope scope(pass.workspace);
+  attention.k = spec.keep_first + spec.keep_last;
+  const std::span<int32_t> kept = pass.workspace.array<int32_t>(attention.rows * attention.k);
+  for (int64_t row = 0; row < attention.rows; ++row) {
+    const int64_t length = attention.lengths[row];
+    const int64_t skipped = std::max<int64_t>(length - attention.k, 0);
+    for (int64_t i = 0; i < attention.k; ++i) {
+      const int64_t position = i < spec.keep_first ? i : i + skipped;
+      kept[row * attention.k + i] = position < length ? static_cast<int32_t>(position) : -1;
+    }
+  }
+  attention.selected = kept.data();
+  attention.layout.value_dim = 1;  // the output is not wanted
+  attention.out = pass.temporary(spec.heads).data;
+  attention.log_sum_exp = lse.data;
+  sparse_attention(pass.context, attention);
+  return lse;
+}
+
+}  // namespace
+
+void select_derived(Pass& pass, int64_t layer, const IndexerSpec& spec, const AttentionParams& attention,
+                    const Rows& keys) {
+  const Workspace::Scope scope(pass.workspace);
+  const Rows lse = kept_log_sum_exp(pass, spec, attention);
+  const Rows iq = pass.temporary(spec.heads * spec.dim);
+  const Rows ik = pass.temporary(spec.dim);
+  const Rows w = pass.temporary(spec.heads);
+  const int64_t head_dim = attention.layout.key_dim;
+  const int64_t group_heads = spec.heads / attention.layout.kv_heads;
+  pass.for_each_row(iq, [&](int64_t row) {
+    std::fill_n(ik[row].data(), ik.width, 0.0F);
+    std::copy_n(keys[row].data(), keys.width, ik[row].data());
+    ik[row][keys.width] = kCarrier;
+    std::fill_n(iq[row].data(), iq.width, 0.0F);
+    for (int64_t h = 0; h < spec.heads; ++h) {
+      const float* query = attention.queries + (row * spec.heads + h) * head_dim;
+      float* head = &iq[row][h * spec.dim];
+      for (int64_t d = 0; d < head_dim; ++d) head[h / group_heads * head_dim + d] = query[d] * attention.scale;
+      head[keys.width] = (kMargin - lse[row][h]) / kCarrier;
+      w[row][h] = 1;
+    }
+  });
+  select_positions(pass, layer, spec, iq, w, ik);
+}
+
+}  // namespace fulmen

@@ -1,0 +1,103 @@
+#include "model/experts.h"
+
+#include <cmath>
+#include <numeric>
+
+namespace fulmen {
+namespace {
+
+/// Keeps the `count` candidates with the highest values, the lowest numbers among equals, in ascending order.
+void keep_best(std::vector<int32_t>& candidates, std::span<const float> values, int64_t count) {
+  std::nth_element(candidates.begin(), candidates.begin() + count, candidates.end(),
+                   [&](int32_t a, int32_t b) { return values[a] > values[b] || (values[a] == values[b] && a < b); });
+  candidates.resize(count);
+  std::sort(candidates.begin(), candidates.end());
+}
+
+std::vector<int32_t> numbers(int64_t count) {
+  std::vector<int32_t> result(count);
+  std::iota(result.begin(), result.end(), 0);
+  return result;
+}
+
+float sum_of_best_two(std::span<const float> values) {
+  float best = values[0];
+  float second = values.size() > 1 ? -kInfinity : 0;
+  for (const float value : values.subspan(1)) {
+    second = std::max(second, std::min(best, value));
+    best = std::max(best, value);
+  }
+  return best + second;
+}
+
+}  // namespace
+
+Experts::Experts(Checkpoint& checkpoint, const std::string& module, int64_t hidden, const ExpertSpec& spec)
+    : spec_(spec),
+      router_(checkpoint, module + ".gate", spec.count, hidden),
+      router_bias_(checkpoint.vector(module + ".gate.e_score_correction_bias", spec.count)) {
+  routed_.reserve(spec.count);
+  for (int64_t i = 0; i < spec.count; ++i)
+    routed_.emplace_back(checkpoint, concat(module, ".experts.", i), hidden, spec.width);
+  if (spec.shared_width > 0) shared_.emplace(checkpoint, module + ".shared_experts", hidden, spec.shared_width);
+}
+
+void Experts::route(std::span<float> scores, std::span<int32_t> chosen) const {
+  std::vector<float> biased(spec_.count);
+  for (int64_t i = 0; i < spec_.count; ++i) {
+    scores[i] = 1 / (1 + std::exp(-scores[i]));
+    biased[i] = std::fmin(std::fmax(scores[i] + router_bias_[i], -1e30F), 1e30F);  // sorting needs numbers
+  }
+  const int64_t group_size = spec_.count / spec_.groups;
+  std::vector<float> group_scores(spec_.groups);
+  for (int64_t group = 0; group < spec_.groups; ++group) {
+    group_scores[group] = sum_of_best_two(std::span(biased).subspan(group * group_size, group_size));
+  }
+  std::vector<int32_t> groups = numbers(spec_.groups);
+  keep_best(groups, group_scores, spec_.groups_per_token);
+  std::vector<int32_t> experts;
+  for (const int32_t group : groups) {
+    for (int64_t i = 0; i < group_size; ++i) experts.push_back(static_cast<int32_t>(group * group_size + i));
+  }
+  keep_best(experts, biased, spec_.per_token);
+  std::copy(experts.begin(), experts.end(), chosen.begin());
+}
+
+void Experts::forward(Pass& pass, const Rope& rope, const Rows& x, const Rows& out) const {
+  const int64_t used = spec_.per_token;
+  const Rows scores = pass.temporary(spec_.count);
+  const std::span<int32_t> chosen = pass.workspace.array<int32_t>(x.count * used);
+  project(pass, {{&router_, x, scores}});
+  pass.for_each_row(scores, [&](int64_t row) { route(scores[row], chosen.subspan(row * used, used)); });
+  pass.observer.routed(chosen);
+
+  // Each (token, expert) pair gets a row, with an expert's rows side by side.
+  std::vector<int64_t> ends(spec_.count);
+  for (const int32_t expert : chosen) ++ends[expert];
+  const Rows inputs = pass.workspace.rows(std::ssize(chosen), x.width);
+  const Rows outputs = pass.workspace.rows(std::ssize(chosen), x.width);
+  std::vector<Mlp::Job> jobs;
+  for (int64_t expert = 0, first = 0; expert < spec_.count; ++expert) {
+    const int64_t count = ends[expert];
+    if (count > 0) jobs.push_back({&routed_[expert], inputs.rows(first, count), outputs.rows(first, count)});
+    ends[expert] = first += count;
+  }
+  std::vector<int64_t> places(chosen.size());
+  for (std::size_t pair = 0; pair < chosen.size(); ++pair) places[pair] = --ends[chosen[pair]];
+  pass.for_each_row(inputs,
+                    [&](int64_t pair) { std::copy_n(x[pair / used].data(), x.width, inputs[places[pair]].data()); });
+  Mlp::run(pass, jobs);
+
+  if (shared_) shared_->forward(pass, rope, x, out);
+  pass.for_each_row(out, [&](int64_t row) {
+    if (!shared_) std::fill_n(out[row].data(), out.width, 0.0F);
+    float total = 1e-20F;
+    for (const int32_t expert : chosen.subspan(row * used, used)) total += scores[row][expert];
+    const float factor = spec_.normalise ? spec_.scaling / total : spec_.scaling;
+    for (int64_t pair = row * used; pair < (row + 1) * used; ++pair) {
+      add_scaled(out[row], outputs[places[pair]], scores[row][chosen[pair]] * factor);
+    }
+  });
+}
+
+}  // namespace fulmen

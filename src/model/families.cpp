@@ -1,0 +1,46 @@
+#include "model/families.h"
+
+#include <array>
+
+#include "model/decoder.h"
+#include "model/latent_attention.h"
+#include "model/llama_attention.h"
+
+namespace fulmen {
+namespace {
+
+/// A family whose forward pass is the shared decoder around its own attention.
+template <class Description>
+constexpr Family decoder_family(std::string_view model_type) {
+  return {model_type,
+          [](const Json& config, const IndexerOverrides& overrides) -> std::unique_ptr<ModelDescription> {
+            return std::make_unique<Description>(config, overrides);
+          },
+          [](const ModelDescription& model, Checkpoint& checkpoint) -> std::unique_ptr<Model> {
+            return std::make_unique<Decoder>(model, checkpoint, [&](const std::string& module, int64_t layer) {
+              return load_attention(static_cast<const Description&>(model), checkpoint, module, layer);
+            });
+          }};
+}
+
+constexpr std::array kFamilies = {
+    decoder_family<DeepSeekV32Description>("deepseek_v32"),
+    decoder_family<Glm5Description>("glm_moe_dsa"),
+    decoder_family<LlamaDescription>("llama"),
+    decoder_family<Qwen2Description>("qwen2"),
+    decoder_family<Qwen3Description>("qwen3"),
+};
+
+}  // namespace
+
+const Family& find_family(const Json& config) {
+  const std::string model_type = config["model_type"].text();
+  std::string known;
+  for (const Family& family : kFamilies) {
+    if (family.model_type == model_type) return family;
+    known += concat(known.empty() ? "" : ", ", family.model_type);
+  }
+  config["model_type"].refuse("fulmen does not run that architecture. It runs: " + known);
+}
+
+}  // namespace fulmen

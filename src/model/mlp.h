@@ -1,0 +1,29 @@
+#pragma once
+
+#include "model/linear.h"
+#include "model/sublayer.h"
+
+namespace fulmen {
+
+/// down(silu(gate x) * up x)
+class Mlp final : public Sublayer {
+ public:
+  struct Job {
+    const Mlp* mlp;
+    Rows input;
+    Rows output;
+  };
+
+  Mlp(Checkpoint& checkpoint, const std::string& module, int64_t hidden, int64_t width, bool has_bias = false);
+
+  void forward(Pass& pass, const Rope& rope, const Rows& x, const Rows& out) const override;
+  /// Runs several of one width side by side, so that a single token's experts keep every thread busy.
+  static void run(const Pass& pass, std::span<const Job> jobs);
+
+ private:
+  Linear gate_;
+  Linear up_;
+  Linear down_;
+};
+
+}  // namespace fulmen

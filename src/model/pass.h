@@ -1,0 +1,74 @@
+#pragma once
+
+#include <algorithm>
+#include <span>
+#include <vector>
+
+#include "formats/numbers.h"
+#include "fulmen/context.h"
+#include "memory/paged_cache.h"
+#include "model/workspace.h"
+
+namespace fulmen {
+
+/// The tokens of one forward pass, from any number of requests.
+struct Batch {
+  std::vector<int32_t> tokens;
+  std::vector<int32_t> lengths;  ///< each token's position plus one
+  std::vector<int64_t> slots;
+  std::vector<int32_t> row_request;
+  std::vector<int32_t> pages;  ///< [requests, table_width]
+  int64_t requests = 0;
+  int64_t table_width = 0;
+
+  [[nodiscard]] int64_t rows() const { return std::ssize(tokens); }
+  [[nodiscard]] PageTable table() const { return {pages.data(), requests, table_width, row_request.data()}; }
+};
+
+/// Sees each discrete choice, layer by layer, before it is used, and may replace it.
+class PassObserver {
+ public:
+  virtual ~PassObserver() = default;
+  virtual void selected(std::span<int32_t> positions) = 0;  ///< [rows, index_topk]
+  virtual void routed(std::span<int32_t> experts) = 0;      ///< [rows, experts_per_token]
+  /// Between sublayers. Throwing abandons the pass.
+  virtual void poll() = 0;
+};
+
+struct Precision {
+  bool bf16_activations = false;
+  bool hadamard = false;
+};
+
+/// Everything that a layer needs besides its weights.
+struct Pass {
+  Context& context;
+  Workspace& workspace;
+  const PagedCache& cache;
+  const Batch& batch;
+  PassObserver& observer;
+  Precision precision;
+  std::span<int32_t> selected = {};  ///< [rows, index_topk], from the latest layer that owns an indexer
+  int64_t nan_scores = 0;
+
+  Rows temporary(int64_t width) const { return workspace.rows(batch.rows(), width); }
+
+  /// Calls action(row) for each row, on all threads where that is worth it.
+  template <class Action>
+  void for_each_row(const Rows& rows, const Action& action) const {
+    const int64_t step = ceil_div(16384, rows.width);
+    context.executor().run(ceil_div(rows.count, step), [&](int64_t task, int /*worker*/) {
+      for (int64_t row = task * step; row < std::min((task + 1) * step, rows.count); ++row) action(row);
+    });
+  }
+
+  /// Rounds a matrix's input to the activations' precision.
+  void narrow(const Rows& rows) const {
+    if (!precision.bf16_activations) return;
+    for_each_row(rows, [&](int64_t row) {
+      for (float& value : rows[row]) value = from_bf16(to_bf16(value));
+    });
+  }
+};
+
+}  // namespace fulmen
