@@ -1,0 +1,45 @@
+# Each target sets up what it needs, in .venv/ and build/. See docs/development.md.
+
+.PHONY: help demo install bench quality test sanitize test-install lint format clean
+# The targets share one virtual environment; each build is parallel by itself.
+.NOTPARALLEL:
+
+help: ## list the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-13s %s\n", $$1, $$2 }' Makefile
+
+demo: install ## set up, then answer a question from a long document (options: ARGS=...)
+	@.venv/bin/fulmen demo $(ARGS)
+
+install: ## set up and build; the command is then .venv/bin/fulmen
+	@scripts/setup.sh
+	@scripts/build.sh release
+
+bench: install ## measure the indexer against this machine's peak
+	@.venv/bin/fulmen bench $(ARGS)
+
+quality: install ## measure the demo model's quality with sparse attention
+	@scripts/setup.sh test
+	@.venv/bin/python bench/demo_quality.py $(ARGS)
+
+test: ## run the C++ and Python tests
+	@scripts/setup.sh googletest test
+	@scripts/test.sh
+
+sanitize: ## run the C++ tests under ASan and UBSan
+	@scripts/setup.sh googletest sanitizers
+	@scripts/sanitize.sh
+
+test-install: ## install a wheel and a git URL into clean environments, and run them
+	@scripts/setup.sh package
+	@scripts/test-install.sh
+
+lint: ## check formatting, then run the linters and the type checker
+	@scripts/setup.sh googletest dev
+	@scripts/lint.sh
+
+format: ## format all C++ and Python code
+	@scripts/setup.sh format
+	@scripts/lint.sh --format
+
+clean: ## remove the builds and the virtual environment
+	rm -rf build dist .venv .hypothesis .mypy_cache .pytest_cache .ruff_cache

@@ -1,0 +1,36 @@
+#!/usr/bin/env bash
+# Usage: lint.sh [--format]
+source "$(dirname "$0")/common.sh"
+
+clang_format() { find include src bindings tests \( -name '*.h' -o -name '*.cpp' \) -exec clang-format "$@" {} +; }
+
+clang_tidy() {
+  configure build/lint -DFULMEN_PYTHON=ON >/dev/null || return
+  # Taken from the build, which leaves out other architectures' kernels.
+  "$python" -c 'import json, os
+for unit in json.load(open("build/lint/compile_commands.json")):
+    print(os.path.relpath(unit["file"]))' | grep -E '^(src|bindings|tests/cpp/kernels)/' |
+    xargs -n 1 -P "$(getconf _NPROCESSORS_ONLN)" clang-tidy -p build/lint --quiet
+}
+
+if [[ ${1:-} == --format ]]; then
+  clang_format -i
+  ruff check --quiet --select I --fix
+  ruff format
+  exit
+fi
+
+failed=
+check() {
+  say "$1"
+  "${@:2}" || failed+="${failed:+, }$1"
+}
+
+check clang-format clang_format --dry-run --Werror
+check "ruff format" ruff format --check
+check "ruff check" ruff check
+check shellcheck shellcheck --external-sources --source-path=SCRIPTDIR .ci/run scripts/*.sh
+check mypy mypy
+check clang-tidy clang_tidy
+[[ -z $failed ]] || die "findings from $failed"
+say "No findings"

@@ -1,0 +1,34 @@
+#!/usr/bin/env bash
+# Installs fulmen in the two ways that users do, outside the checkout, and runs it there without a network.
+source "$(dirname "$0")/common.sh"
+
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+# Relative paths let ccache, if there is one, share objects between the two builds.
+export TMPDIR=$work CCACHE_BASEDIR=$work
+unset PYTHONPATH
+
+# check NAME PIP-ARGUMENT...
+check() (
+  mkdir "$work/$1"
+  cd "$work/$1"
+  "$python" -m venv --without-pip venv
+  "$python" -m pip --python venv/bin/python install --quiet "${@:2}"
+  venv/bin/fulmen --version
+  HF_HUB_OFFLINE=1 HF_HOME=$PWD/hub HF_HUB_CACHE=$PWD/hub venv/bin/fulmen demo | tee demo.txt
+  grep -q UNTRAINED demo.txt || die "$1: the offline demo did not say that its model is untrained"
+)
+
+export PATH=$caller_path # so that the builds find no tool in .venv
+
+say "A wheel, built from the source distribution with PyPI's nlohmann-json"
+"$python" -m build --outdir "$work/dist" -Cbuild-dir=build/wheel \
+  -Ccmake.define.CMAKE_DISABLE_FIND_PACKAGE_nlohmann_json=ON >"$work/build.log" 2>&1 || {
+  cat "$work/build.log"
+  die "could not build the wheel"
+}
+check wheel "$work"/dist/*.whl
+
+say "A git URL of the last commit"
+check git -Cbuild-dir=build/wheel "git+$("$python" -c 'import pathlib; print(pathlib.Path.cwd().as_uri())')"
+say "Both installs work"
