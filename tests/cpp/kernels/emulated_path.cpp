@@ -13,7 +13,7 @@
 
 namespace fulmen::emulated {
 
-const KernelSet& kernel_set() {
+const KernelSet& kernel_set() {  // NOLINT(misc-use-internal-linkage): support.h declares it
   static constexpr KernelSet kSet = {"emulated", &kSelectOps<Fp8Screen, Mxfp4Screen, Bf16Screen>, &kModelOps, {}};
   return kSet;
 }

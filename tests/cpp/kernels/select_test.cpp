@@ -219,11 +219,13 @@ class Problem {
     params.lengths = lengths_.data();
     table_ = random_.permutation(pages);
     const int shared = random_.pick({0, width / 2, width});  // a common prefix
-    for (int request = 1; request < requests; ++request) std::copy_n(table_.begin(), shared, &table_[request * width]);
+    for (int64_t request = 1; request < requests; ++request) {
+      std::copy_n(table_.begin(), shared, &table_[request * width]);
+    }
     if (paged) params.table = {table_.data(), requests, width, table_per_row ? nullptr : row_request_.data()};
 
     std::vector<int64_t> slots;
-    for (int request = 0; request < requests; ++request) {
+    for (int64_t request = 0; request < requests; ++request) {
       int length = 0;
       for (int row = 0; row < rows; ++row) length = std::max(length, row_request_[row] == request ? lengths_[row] : 0);
       const PageTable own = {paged ? &table_[request * width] : nullptr, 1, width};

@@ -89,8 +89,8 @@ class PathTest : public testing::TestWithParam<KernelTableRow> {
   static Context make_context(int threads = 1);
 };
 
-#define FULMEN_PATH_SUITE(Suite) \
-  using Suite = PathTest;        \
+#define FULMEN_PATH_SUITE(Suite)                                           \
+  using Suite = PathTest; /* NOLINT(bugprone-macro-parentheses): a name */ \
   INSTANTIATE_TEST_SUITE_P(Paths, Suite, testing::ValuesIn(all_paths()), path_name)
 
 /// Whether `call` throws an Error that holds every one of `words`.
