@@ -6,6 +6,7 @@ source "$(dirname "$0")/common.sh"
 folder=build/$1
 log=$folder/build.log
 mkdir -p "$folder"
+export CXX=${CXX:-c++} # the one that setup.sh checked, not the one that built Python
 
 show_progress() {
   local step rest

@@ -11,7 +11,7 @@ caller_path=$PATH
 export PATH=$venv/bin:$PATH
 export PIP_DISABLE_PIP_VERSION_CHECK=1
 
-if command -v ccache >/dev/null; then
+if ccache --version &>/dev/null; then
   export CMAKE_CXX_COMPILER_LAUNCHER=${CMAKE_CXX_COMPILER_LAUNCHER-ccache}
 fi
 if [[ -d $unpacked_headers ]]; then
