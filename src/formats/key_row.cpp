@@ -14,17 +14,13 @@ constexpr Names<KeyDtype, 7> kNames = {{{{"fp8", KeyDtype::fp8},
                                          {"bfloat16", KeyDtype::bf16},
                                          {"float32", KeyDtype::fp32}}}};
 
-// vLLM's floors for a block's largest magnitude.
-constexpr float kFp8Floor = 1e-4F;
-constexpr float kMxfp4Floor = 6 * 0x1p-126F;
-
 struct BlockScale {
-  int exponent;  ///< ceil(log2(max(largest finite magnitude, floor) / largest code))
+  int exponent;
   bool all_finite;
 };
 
-BlockScale block_scale(const float* block, int64_t count, float floor, float largest_code) {
-  int32_t largest = magnitude_bits(floor);
+BlockScale block_scale(const float* block, int64_t count, const ScaleRule& rule) {
+  int32_t largest = 0;
   int32_t not_finite = 0;
   for (int64_t i = 0; i < count; ++i) {
     const int32_t bits = magnitude_bits(block[i]);
@@ -32,14 +28,13 @@ BlockScale block_scale(const float* block, int64_t count, float floor, float lar
     largest = std::max(largest, bits & is_finite);
     not_finite |= ~is_finite;
   }
-  // Any excess in the mantissa carries into the exponent, which makes this exact.
-  return {(largest - magnitude_bits(largest_code) + 0x7FFFFF) >> 23, not_finite == 0};
+  return {rule.exponent(std::bit_cast<float>(largest)), not_finite == 0};
 }
 
 void encode_fp8(const float* key, int64_t dim, uint8_t* __restrict codes, std::byte* scales) {
   for (int64_t first = 0; first < dim; first += kFp8Block) {
     const int64_t count = std::min(kFp8Block, dim - first);
-    const int exponent = block_scale(key + first, count, kFp8Floor, kE4m3Max).exponent;
+    const int exponent = block_scale(key + first, count, kFp8Scale).exponent;
     const float inverse = power_of_two(-exponent);
     for (int64_t i = first; i < first + count; ++i) codes[i] = to_e4m3(key[i] * inverse);
     write_unaligned(scales, first / kFp8Block, power_of_two(exponent));
@@ -48,7 +43,7 @@ void encode_fp8(const float* key, int64_t dim, uint8_t* __restrict codes, std::b
 
 void encode_mxfp4(const float* key, int64_t dim, uint8_t* __restrict pairs, uint8_t* scales) {
   for (int64_t first = 0; first < dim; first += kMxfp4Block) {
-    const BlockScale scale = block_scale(key + first, kMxfp4Block, kMxfp4Floor, kE2m1Max);
+    const BlockScale scale = block_scale(key + first, kMxfp4Block, kMxfp4Scale);
     const float inverse = power_of_two(-scale.exponent);
     std::array<uint8_t, kMxfp4Block> codes{};
     for (int64_t i = 0; i < kMxfp4Block; ++i) codes[i] = to_e2m1(key[first + i] * inverse);

@@ -4,7 +4,7 @@
 
 #include <cstddef>
 
-#include "base/sizes.h"
+#include "formats/numbers.h"
 #include "fulmen/dtype.h"
 
 namespace fulmen {
@@ -12,6 +12,21 @@ namespace fulmen {
 /// Values that share a scale. An fp8 key's last block may be shorter.
 inline constexpr int64_t kFp8Block = 128;
 inline constexpr int64_t kMxfp4Block = 32;
+
+/// A block's scale is 2^ceil(log2(max(its largest magnitude, floor) / largest_code)).
+struct ScaleRule {
+  float floor;
+  float largest_code;
+
+  [[nodiscard]] constexpr int exponent(float largest) const {
+    // Any excess in the mantissa carries into the exponent, which makes this exact.
+    return (std::max(magnitude_bits(largest), magnitude_bits(floor)) - magnitude_bits(largest_code) + 0x7FFFFF) >> 23;
+  }
+};
+
+/// With vLLM's floors.
+inline constexpr ScaleRule kFp8Scale = {1e-4F, kE4m3Max};
+inline constexpr ScaleRule kMxfp4Scale = {6 * 0x1p-126F, kE2m1Max};
 
 void encode_key(KeyDtype dtype, const float* key, int64_t dim, std::byte* values, std::byte* scales);
 

@@ -2,6 +2,7 @@
 
 // From a row's position to its bytes. All offsets are 64-bit.
 
+#include <bit>
 #include <span>
 #include <string_view>
 
@@ -29,9 +30,12 @@ class RowPages {
   }
 
   [[nodiscard]] Place locate(int64_t position) const {
-    const int64_t index = position / pool_.page_size;
+    const int64_t size = pool_.page_size;
+    // Attention comes here for every selected row, where a division would show.
+    const int64_t index =
+        (size & (size - 1)) == 0 ? position >> std::countr_zero(static_cast<uint64_t>(size)) : position / size;
     const int64_t page = table_ == nullptr ? index : table_[index];
-    return {pool_.data + page * pool_.stride, position % pool_.page_size};
+    return {pool_.data + page * pool_.stride, position - index * size};
   }
 
   /// Whether both rows find their first `length` positions in the same pages.

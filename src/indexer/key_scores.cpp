@@ -26,7 +26,7 @@ KeyScores::KeyScores(Arena& arena, const SelectOps& ops, const SelectParams& par
       screens_{ops.fastest_screen(params.keys.dtype), ops.float_screen},
       tracks_(arena.take<Track>(most_rows * params.groups())),
       panels_(arena.take<KeyPanel>(kTiers)),
-      encoded_query_(arena.take<std::byte>(heads_ * layout_.bytes.total())),
+      encoded_head_(arena.take<std::byte>(layout_.bytes.total())),
       query_values_(arena.take<float>(int64_t{heads_} * dim_)),
       query_largest_(arena.take<float>(heads_)),
       exact_query_(arena.take<double>(int64_t{heads_} * dim_)),
@@ -45,7 +45,7 @@ KeyScores::KeyScores(Arena& arena, const SelectOps& ops, const SelectParams& par
       packed.values = arena.take<std::byte>(4 * elements);
       packed.weights = arena.take<float>(heads_);
       packed.offsets = arena.take<int32_t>(elements / 32);
-      packed.spans = arena.take<int32_t>(int64_t{2} * heads_);
+      packed.used_blocks = arena.take<uint64_t>(heads_);
       if (tracks_ != nullptr) tracks_[i].packed[tier] = packed;
     }
   }
@@ -55,6 +55,10 @@ const float* KeyScores::weights(int64_t track) const {
   return params_.block_size > 0 ? &kUnitWeight : params_.weights + track * heads_;
 }
 
+const float* KeyScores::query_head(int64_t track, int64_t head) const {
+  return params_.queries + (track * heads_ + head) * dim_;
+}
+
 /// The unit is NaN if the query or its weights are not all finite.
 QueryRow KeyScores::quantise_query(int64_t track) {
   if (track == quantised_track_) return query_;
@@ -62,13 +66,8 @@ QueryRow KeyScores::quantise_query(int64_t track) {
   double largest_term = 0;
   bool finite = true;
   for (int64_t h = 0; h < heads_; ++h) {
-    float* head = query_values_ + h * dim_;
-    round_trip_key(params_.keys.dtype, params_.queries + (track * heads_ + h) * dim_, dim_,
-                   encoded_query_ + h * layout_.bytes.total(), head);
-    int32_t largest = 0;
-    for (int d = 0; d < dim_; ++d) largest = std::max(largest, magnitude_bits(head[d]));
-    query_largest_[h] = std::bit_cast<float>(largest);
-    finite = finite && largest < kInfinityBits && std::isfinite(head_weights[h]);
+    query_largest_[h] = ops_.round_head(params_.keys.dtype, query_head(track, h), dim_, query_values_ + h * dim_);
+    finite = finite && std::isfinite(query_largest_[h]) && std::isfinite(head_weights[h]);
     largest_term = std::max(largest_term, std::abs(double{head_weights[h]}) * query_largest_[h]);
   }
   double unit = kNan;
@@ -88,6 +87,7 @@ void KeyScores::find_keys(const RowPages& pages, int64_t first, int64_t end, Key
   const KeyBytes bytes = layout_.bytes;
   for (int64_t i = 0; i < count;) {
     const auto place = pages.locate(first + i);
+    if (i == 0) keys.in_one_page = count == kPanelKeys && place.row + count <= layout_.page_size;
     const std::byte* values = layout_.values(place);
     const std::byte* scales = layout_.scales(place);
     for (const int64_t stop = std::min(count, i + layout_.page_size - place.row); i < stop; ++i) {
@@ -216,9 +216,10 @@ double KeyScores::exact_block(int64_t track, int64_t block) {
 void KeyScores::exact(int64_t track, std::span<const int32_t> positions, double* scores) {
   const double unit = quantise_query(track).unit;
   if (std::exchange(exact_track_, track) != track) {
+    std::copy_n(query_values_, int64_t{heads_} * dim_, exact_query_);
     for (int64_t h = 0; h < heads_; ++h) {
-      const std::byte* head = encoded_query_ + h * layout_.bytes.total();
-      decode_key(params_.keys.dtype, head, head + layout_.bytes.values, dim_, exact_query_ + h * dim_);
+      if (std::isfinite(query_largest_[h])) continue;
+      round_trip_key(params_.keys.dtype, query_head(track, h), dim_, encoded_head_, exact_query_ + h * dim_);
     }
   }
   if (params_.block_size > 0) {

@@ -45,6 +45,7 @@ class KeyScores {
   int pool_blocks(Track& state, int64_t first, int count, Brackets& brackets) const;
   void exact_batch(int64_t track, std::span<const int32_t> positions, double* scores);
   double exact_block(int64_t track, int64_t block);
+  [[nodiscard]] const float* query_head(int64_t track, int64_t head) const;
   [[nodiscard]] const float* weights(int64_t track) const;
 
   const SelectOps& ops_;
@@ -61,7 +62,7 @@ class KeyScores {
   // The track that was quantised last.
   int64_t quantised_track_ = -1;
   QueryRow query_ = {};
-  std::byte* encoded_query_;
+  std::byte* encoded_head_;
   float* query_values_;
   float* query_largest_;
 

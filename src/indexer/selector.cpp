@@ -49,22 +49,29 @@ void Selector::resolve(ExactScores exact) {
   int64_t band_size = 0;
   for (int64_t i = 0; i < list_.size; ++i) {
     if (list_.low[i] > runner_up) continue;
-    band_.positions[band_size] = list_.position[i];
-    band_.entries[band_size++].index = i;
+    band_.entries[band_size++] = {list_.low[i], i};
   }
   if (band_size > 0) settle_band(band_size, exact);
   if (list_.size == k_) threshold_ = std::fmax(threshold_, ops_->ranked_value(list_.low, k_, k_, k_));
 }
 
 void Selector::settle_band(int64_t band_size, ExactScores exact) {
-  exact({band_.positions, static_cast<std::size_t>(band_size)}, band_.scores);
-  stats_.rescored += band_size;
   Band::Entry* const entries = band_.entries;
+  // A bracket that is a single point is the score already.
+  const auto is_open = [&](const Band::Entry& entry) { return list_.low[entry.index] != list_.high[entry.index]; };
+  std::size_t open = 0;
+  for (const Band::Entry& entry : std::span(entries, band_size)) {
+    if (is_open(entry)) band_.positions[open++] = list_.position[entry.index];
+  }
+  if (open > 0) exact({band_.positions, open}, band_.scores);
+  stats_.rescored += static_cast<int64_t>(open);
+
   int64_t numbers = 0;
-  for (int64_t i = 0; i < band_size; ++i) {
-    const int64_t index = entries[i].index;
-    list_.high[index] = kNan;  // drop_below removes it, unless it wins below
-    if (!std::isnan(band_.scores[i])) entries[numbers++] = {band_.scores[i], index};
+  const double* next_score = band_.scores;
+  for (Band::Entry entry : std::span(entries, band_size)) {
+    if (is_open(entry)) entry.score = *next_score++;
+    list_.high[entry.index] = kNan;  // drop_below removes it, unless it wins below
+    if (!std::isnan(entry.score)) entries[numbers++] = entry;
   }
   stats_.nan_scores += band_size - numbers;
 

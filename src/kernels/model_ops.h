@@ -67,8 +67,8 @@ struct MatmulTask {
 };
 
 struct ModelOps {
-  /// Folds a block of rows into the state.
-  void (*attend)(AttentionState& state, const KvBlock& block);
+  /// Folds a block of rows into the state, and meanwhile prefetches the next block, which may be empty.
+  void (*attend)(AttentionState& state, const KvBlock& block, const KvBlock& next);
   /// output[r, i] = sum over c of input[r, c] * weights[first + i, c]
   void (*matmul)(const MatmulTask& task);
   /// output[r, c] = sum over i of input[r, i] * weights[first + i, c]

@@ -21,6 +21,7 @@ struct KeyRows {
   KeyBytes bytes;
   std::array<const std::byte*, kPanelKeys> values;
   std::array<const std::byte*, kPanelKeys> scales;
+  bool in_one_page = false;  ///< all kPanelKeys lie one after another
 };
 
 /// Keys in a screen's own type, one per vector lane. A key is scale * (packed + residue).
@@ -46,12 +47,16 @@ struct QueryRow {
 /// A query row in a screen's own type.
 /// A fast score is within residue_gain * panel.residue + norm_gain * panel.norm of unit * the true one.
 struct PackedQuery {
-  std::byte* values;  ///< room for heads * dim floats
-  float* weights;     ///< [heads]
-  int32_t* offsets;   ///< [heads, dim / 32]: cancels the offset of unsigned keys
-  int32_t* spans;     ///< [heads, 2]: the dimensions outside which a head is zero, in blocks of 32
+  std::byte* values;      ///< room for heads * dim floats
+  float* weights;         ///< [heads]
+  int32_t* offsets;       ///< [heads, dim / 32]: cancels the offset of unsigned keys
+  uint64_t* used_blocks;  ///< [heads]: a bit for each 32 dimensions that are not all zero; the last bit covers the rest
   float residue_gain;
   float norm_gain;
+  float dot_residue_gain;  ///< the same two for any one head's dot product, before its weight
+  float dot_norm_gain;
+  int head_run;          ///< heads come in runs of this many that are zero in the same places
+  bool watch_for_zeros;  ///< set once a score looks like ReLU's plateau
   int heads;
   int dim;
   bool relu;
@@ -63,8 +68,9 @@ struct Screen {
   bool (*pack_query)(const QueryRow& query, PackedQuery& packed);
   /// Returns how many keys the type cannot hold.
   int (*pack_keys)(const KeyRows& keys, KeyPanel& panel);
-  /// Brackets kPanelKeys scores. Both ends are NaN where it cannot. Meanwhile it prefetches `next`, if given.
-  void (*bracket)(const PackedQuery& query, const KeyPanel& panel, const KeyRows* next, float* low, float* high);
+  /// Brackets kPanelKeys scores. Both ends are NaN where it cannot, and equal only if that is the score itself.
+  /// Meanwhile it prefetches `next`, if given.
+  void (*bracket)(PackedQuery& query, const KeyPanel& panel, const KeyRows* next, float* low, float* high);
 };
 
 /// Positions that may be among the best, ascending, each with its score's bracket.
@@ -77,6 +83,9 @@ struct Candidates {
 };
 
 struct SelectOps {
+  /// Writes what a head is worth once quantised, and returns its largest magnitude. That is infinite or NaN, and the
+  /// values are undefined, if an element is not finite or rounds past float's range.
+  float (*round_head)(KeyDtype dtype, const float* head, int dim, float* rounded);
   const Screen* (*fastest_screen)(KeyDtype dtype);
   /// Holds any finite query and key.
   const Screen* float_screen;

@@ -5,10 +5,10 @@
 namespace fulmen {
 namespace {
 
-/// A position counts for a head if its weight is above e^-9 of the kept positions' total.
-constexpr float kMargin = 9;
-/// The key's constant: exact in every dtype, and about the size of a key's other elements.
-constexpr float kCarrier = 4;
+/// A position counts for a head if its weight is above e^-10 of the kept positions' total.
+constexpr float kMargin = 10;
+/// The key's constant: exact in every dtype, and about the size of a key's largest elements.
+constexpr float kCarrier = 16;
 
 Rows kept_log_sum_exp(Pass& pass, const IndexerSpec& spec, AttentionParams attention) {
   const Rows lse = pass.temporary(spec.heads);

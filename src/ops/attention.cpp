@@ -9,6 +9,7 @@
 #include "formats/kv_row.h"
 #include "formats/page_walk.h"
 #include "kernels/table.h"
+#include "ops/kv_walk.h"
 
 namespace fulmen {
 namespace {
@@ -76,11 +77,7 @@ bool attends_to_all(const AttentionParams& params, int64_t row) {
 class Attention {
  public:
   Attention(Context& context, const AttentionParams& params)
-      : context_(context),
-        params_(params),
-        group_heads_(params.heads / params.layout.kv_heads),
-        row_bytes_(kv_row_bytes(params.cache.dtype, params.cache.width)),
-        dense_(params.rows) {
+      : context_(context), params_(params), group_heads_(params.heads / params.layout.kv_heads), dense_(params.rows) {
     for (int64_t row = 0; row < params.rows; ++row) dense_[row] = attends_to_all(params, row);
   }
 
@@ -149,61 +146,29 @@ class Attention {
     }
   }
 
-  /// Feeds the task's cache rows to the kernel. Blocks are cut by count alone, so paging never changes a sum.
   void visit_rows(const Task& task, AttentionState& state) const {
-    const KvLayout& layout = params_.layout;
-    const int64_t kv_head = task.first_head / group_heads_;
-    const int64_t key_offset = kv_row_bytes(params_.cache.dtype, kv_head * layout.key_dim);
-    const int64_t value_offset = kv_row_bytes(params_.cache.dtype, layout.value_offset + kv_head * layout.value_dim);
     const int32_t* lengths = params_.lengths + task.first_row;
-    const int64_t length = *std::max_element(lengths, lengths + task.rows);
     const bool dense = dense_[task.first_row];
-    KvBlock block = {params_.cache.dtype, 0, {}, {}};
-    int64_t done = 0;
-    const auto flush = [&] {
-      std::fill(block.keys.begin() + block.count, block.keys.end(), block.keys[block.count - 1]);
+    const int64_t kv_head = task.first_head / group_heads_;
+    KvWalk walk(params_, task.first_row, kv_head, *std::max_element(lengths, lengths + task.rows),
+                dense ? nullptr : selection_of(params_, task.first_row, kv_head % params_.groups));
+    std::array<KvBlock, 2> blocks = {};
+    KvBlock* block = blocks.data();
+    KvBlock* next = block + 1;
+    walk.fill(*block);
+    for (int64_t done = 0; block->count > 0; done += kAttentionKeys, std::swap(block, next)) {
+      walk.fill(*next);
       for (int64_t row = 0; row < task.rows; ++row) {
-        const int64_t visible = dense ? std::clamp<int64_t>(lengths[row] - done, 0, block.count) : block.count;
+        const int64_t visible = dense ? std::clamp<int64_t>(lengths[row] - done, 0, block->count) : block->count;
         std::fill_n(state.visible + row * task.heads, task.heads, static_cast<int32_t>(visible));
       }
-      context_.kernels().model->attend(state, block);
-      done += std::exchange(block.count, 0);
-    };
-
-    const RowPages pages(params_.cache.pages, params_.table, task.first_row);
-    const int64_t page_size = params_.cache.pages.page_size;
-    const std::byte* page = nullptr;
-    int64_t page_start = -page_size;
-    const auto add = [&](int64_t position) {
-      if (position < page_start || position >= page_start + page_size) {
-        const auto place = pages.locate(position);
-        page = place.page;
-        page_start = position - place.row;
-      }
-      const std::byte* row = page + (position - page_start) * row_bytes_;
-      block.keys[block.count] = row + key_offset;
-      block.values[block.count] = row + value_offset;
-      if (++block.count == kAttentionKeys) flush();
-    };
-
-    if (dense) {
-      for (int64_t position = 0; position < length; ++position) add(position);
-    } else {
-      const int64_t unit = params_.unit;
-      for (const int32_t entry :
-           std::span(selection_of(params_, task.first_row, kv_head % params_.groups), params_.k)) {
-        if (entry < 0) continue;
-        for (int64_t position = entry * unit; position < std::min((entry + 1) * unit, length); ++position)
-          add(position);
-      }
+      context_.kernels().model->attend(state, *block, *next);
     }
-    if (block.count > 0) flush();
   }
 
   Context& context_;
   const AttentionParams& params_;
   int64_t group_heads_;
-  int64_t row_bytes_;
   std::vector<bool> dense_;
 };
 

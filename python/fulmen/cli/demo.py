@@ -11,7 +11,7 @@ from rich.console import Console
 
 from fulmen._core import Error
 from fulmen.cli.arguments import add_engine_settings, engine_settings
-from fulmen.cli.passages import favourite_passages
+from fulmen.cli.passages import Passage, PassageFinder
 from fulmen.cli.terminal import describe, printable, run_generation
 from fulmen.engine import Engine
 from fulmen.hub import HubUnreachableError
@@ -63,6 +63,8 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.document and not arguments.question:
         raise Error("--document needs a --question about it")
     document = read_text(arguments.document).strip() if arguments.document else python_reference()
+    if not document:
+        raise Error(f"{arguments.document} is empty; give a file with some text")
     title = arguments.document or f"the Python {platform.python_version()} reference on {', '.join(_TOPICS)}"
     question = arguments.question or QUESTION
     console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
@@ -73,6 +75,8 @@ def run(arguments: argparse.Namespace) -> None:
     if not untrained:
         prompt = engine.chat_template.render([{"role": "user", "content": prompt}])
     input_ids, offsets = engine.tokenizer.encode_with_offsets(prompt, add_special_tokens=False)
+    start = max(prompt.find(document), 0)
+    finder = PassageFinder(prompt, range(start, start + len(document)), offsets)
     console.print(f"Model     {'tiny DeepSeek V3.2, untrained' if untrained else arguments.model or MODEL}")
     console.print(f"          {describe(engine.info)}")
     console.print(f"Document  {printable(title)} ({len(input_ids):,} tokens with the question)")
@@ -81,12 +85,12 @@ def run(arguments: argparse.Namespace) -> None:
     result = run_generation(
         engine,
         echo=True,
-        lead="Answer (untrained model)  " if untrained else "\nAnswer    ",
+        lead="Answer (untrained model)  " if untrained else "Answer    ",
         input_ids=input_ids,
         # A model this small repeats itself after its first line.
         sampling_params={"temperature": 0, "max_new_tokens": 16 if untrained else 64, "stop": ["\n"]},
         return_indexer_topk=True,
-        indexer_topk_start_len=len(input_ids) - 1,
+        indexer_topk_start_len=finder.first_row,
     )
 
     info, meta = engine.info, result.reply["meta_info"]
@@ -96,10 +100,18 @@ def run(arguments: argparse.Namespace) -> None:
         f"keys are {cached * info.indexer_bytes_per_token / 2**20:.1f} MiB"
     )
     console.print(f"Speed     {result.speed()}")
-    console.print(f"\nPassages that the indexer chose most while answering ({info.index_topk:,} positions a token):")
-    start = max(prompt.find(document), 0)
-    for passage in favourite_passages(prompt, range(start, start + len(document)), offsets, meta["indexer_topk"], info):
+    _print_passages(console, finder.find(meta["indexer_topk"], info), len(input_ids), info.index_topk)
+
+
+def _print_passages(console: Console, passages: list[Passage], prompt_tokens: int, index_topk: int) -> None:
+    if prompt_tokens <= index_topk:
+        console.print(f"\nThe indexer chose every passage: the whole prompt fits in its {index_topk:,} positions.")
+        return
+    console.print(f"\nPassages that the indexer turned to for the answer (each layer picks {index_topk:,} positions):")
+    for passage in passages:
         console.print(
-            f"  {passage.share:4.0%} selected, {len(input_ids) - passage.first_token:,} tokens back", style="bold"
+            f"  {prompt_tokens - passage.first_token:,} tokens back, chosen by {passage.answering:.0%} of layers "
+            f"({passage.reading:.0%} before the question)",
+            style="bold",
         )
-        console.print(textwrap.indent(textwrap.fill(printable(textwrap.shorten(passage.text, 280)), 100), " " * 7))
+        console.print(textwrap.indent(textwrap.fill(printable(" ".join(passage.text.split())[:300]), 100), " " * 6))

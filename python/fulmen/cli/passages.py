@@ -11,28 +11,46 @@ from fulmen._core import EngineInfo
 
 _SENTENCE = re.compile(r"\S.*?(?:[.!?](?=\s)|(?=\n\s*\n)|$)", re.DOTALL)
 _LEAST_TOKENS = 8  # headings and fragments say little
+_READING_ROWS = 96
 
 
 @dataclass(frozen=True)
 class Passage:
+    """Shares are of layers: each token's highest over the rows, averaged over the passage's tokens."""
+
     text: str
     first_token: int
-    share: float  # of the selections that held its tokens, over rows and layers
+    answering: float
+    reading: float
 
 
-def favourite_passages(
-    prompt: str, characters: range, offsets: list[tuple[int, int]], indexer_topk: str, info: EngineInfo, count: int = 3
-) -> list[Passage]:
-    """The most selected sentences among `characters`, leaving out those that are always attended."""
-    import numpy as np  # slow to import, and no other command needs it
+class PassageFinder:
+    """Finds the sentences whose selection rose most from the document's last tokens to the answer.
 
-    selected = np.frombuffer(base64.b64decode(indexer_topk), dtype=np.int32)
-    shares = np.bincount(selected[selected >= 0], minlength=len(offsets)) / (len(selected) / info.index_topk)
-    token_ends = [end for _, end in offsets]
-    sparse = len(offsets) > info.index_topk
-    passages = []
-    for sentence in _SENTENCE.finditer(prompt, characters.start, characters.stop):
-        first, last = bisect.bisect_right(token_ends, sentence.start()), bisect.bisect_left(token_ends, sentence.end())
-        if last + 1 - first >= _LEAST_TOKENS and not (sparse and last >= len(offsets) - info.index_window):
-            passages.append(Passage(sentence[0], first, float(shares[first : last + 1].mean())))
-    return sorted(passages, key=lambda passage: -passage.share)[:count]
+    The plain count would only show the latest sentences, which are selected whatever the question.
+    """
+
+    def __init__(self, prompt: str, document: range, offsets: list[tuple[int, int]]) -> None:
+        self._prompt, self._document = prompt, document
+        self._token_ends = [end for _, end in offsets]
+        document_end = max(min(bisect.bisect_right(self._token_ends, document.stop), len(offsets) - 1), 1)
+        self._reading_rows = max(min(_READING_ROWS, document_end // 8), 1)
+        self.first_row = document_end - self._reading_rows
+
+    def find(self, indexer_topk: str, info: EngineInfo, count: int = 4) -> list[Passage]:
+        """`indexer_topk` is the capture from `first_row` on."""
+        import numpy as np  # slow to import, and no other command needs it
+
+        tokens = len(self._token_ends)
+        rows = np.frombuffer(base64.b64decode(indexer_topk), np.int32).reshape(
+            -1, info.indexer_layers * info.index_topk
+        )
+        shares = np.array([np.bincount(row[row >= 0], minlength=tokens)[:tokens] for row in rows]) / info.indexer_layers
+        reading, answering = shares[: self._reading_rows].max(0), shares[tokens - 1 - self.first_row :].max(0)
+        passages = []
+        for sentence in _SENTENCE.finditer(self._prompt, self._document.start, self._document.stop):
+            first = bisect.bisect_right(self._token_ends, sentence.start())
+            end = bisect.bisect_left(self._token_ends, sentence.end()) + 1
+            if end - first >= _LEAST_TOKENS and end <= self.first_row:
+                passages.append(Passage(sentence[0], first, answering[first:end].mean(), reading[first:end].mean()))
+        return sorted(passages, key=lambda passage: passage.reading - passage.answering)[:count]

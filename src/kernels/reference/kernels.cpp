@@ -9,7 +9,7 @@
 namespace fulmen::reference {
 namespace {
 
-void attend(AttentionState& state, const KvBlock& block) {
+void attend(AttentionState& state, const KvBlock& block, const KvBlock& /*next*/) {
   for (int64_t query = 0; query < state.count; ++query) {
     const int visible = state.visible[query];
     std::array<double, kAttentionKeys> weights{};

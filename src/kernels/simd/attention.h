@@ -76,7 +76,7 @@ FULMEN_INLINE void update_softmax(const AttentionState& state, int64_t query) {
 }
 
 template <class Elements>
-void attend_block(AttentionState& state, const KvBlock& block) {
+void attend_block(AttentionState& state, const KvBlock& block, const KvBlock& next) {
   pack_attention_keys<Elements::kBytes == 2>(block, state.key_dim, state.panel);
   const LogitTiles logits = {state};
   for_each_tile<kTileRows>(logits, 0, state.count);
@@ -87,8 +87,19 @@ void attend_block(AttentionState& state, const KvBlock& block) {
   for (int64_t first = 0; first < state.value_dim; first += kStrip) {
     const int64_t width = std::min(kStrip, state.value_dim - first);
     const int64_t padded = round_up(width, kLanes);
-    for (int64_t key = 0; key < block.count; ++key) {
-      decode_elements<Elements>(block.values[key] + first * Elements::kBytes, width, state.panel + key * padded);
+    const int64_t offset = first * Elements::kBytes;
+    float* const panel = state.panel;
+    if (width == kStrip) {
+      for (int64_t key = 0, count = block.count, ahead = next.count; key < count; ++key) {
+        decode_elements<Elements>(block.values[key] + offset, kStrip, panel + key * kStrip);
+        if (key >= ahead) continue;
+        prefetch_row(next.keys[key] + offset, kStrip * Elements::kBytes);
+        prefetch_row(next.values[key] + offset, kStrip * Elements::kBytes);
+      }
+    } else {
+      for (int64_t key = 0; key < block.count; ++key) {
+        decode_elements<Elements>(block.values[key] + offset, width, panel + key * padded);
+      }
     }
     // A query stops at its own last key: past it, even a weight of zero would let in a NaN or an infinity.
     for (int64_t query = 0, end = 0; query < state.count; query = end) {
@@ -101,11 +112,11 @@ void attend_block(AttentionState& state, const KvBlock& block) {
   }
 }
 
-inline void attend(AttentionState& state, const KvBlock& block) {
+inline void attend(AttentionState& state, const KvBlock& block, const KvBlock& next) {
   if (block.dtype == KvDtype::bf16) {
-    attend_block<Bf16Elements>(state, block);
+    attend_block<Bf16Elements>(state, block, next);
   } else {
-    attend_block<Fp32Elements>(state, block);
+    attend_block<Fp32Elements>(state, block, next);
   }
 }
 

@@ -7,6 +7,7 @@
 #include "kernels/simd/exact.h"
 #include "kernels/simd/matmul.h"
 #include "kernels/simd/peak.h"
+#include "kernels/simd/rounding.h"
 #include "kernels/simd/screen_float.h"
 
 namespace fulmen::FULMEN_PATH {
@@ -25,7 +26,7 @@ const Screen* fastest_screen(KeyDtype dtype) {
 
 template <class Fp8, class Mxfp4, class Bf16>
 inline constexpr SelectOps kSelectOps = {
-    fastest_screen<Fp8, Mxfp4, Bf16>, &kScreen<FloatScreen>, exact_scores, admit, ranked_value, drop_below};
+    round_head, fastest_screen<Fp8, Mxfp4, Bf16>, &kScreen<FloatScreen>, exact_scores, admit, ranked_value, drop_below};
 
 inline constexpr ModelOps kModelOps = {attend, matmul, matmul_transposed, swiglu};
 

@@ -53,8 +53,7 @@ PackedHead pack_head(const float* head, float factor, int64_t index, PackedQuery
   const int blocks = packed.dim / kBlock;
   F32 squares = {};
   F32 lost = {};
-  int first_used = blocks;
-  int end_used = 0;
+  uint64_t used = 0;
   for (int block = 0; block < blocks; ++block) {
     alignas(kCacheLine) float kept[kBlock];
     unsigned zero_lanes = kAllLanes;
@@ -66,15 +65,11 @@ PackedHead pack_head(const float* head, float factor, int64_t index, PackedQuery
       zero_lanes &= lanes_at_least(F32{}, magnitude(rounded));
       store(kept + i, rounded);
     }
-    if (zero_lanes != kAllLanes) {
-      first_used = std::min(first_used, block);
-      end_used = block + 1;
-    }
+    if (zero_lanes != kAllLanes) used |= uint64_t{1} << std::min(block, 63);
     const int64_t slot = index * blocks + block;
     Type::store_query_block(kept, packed.values + slot * kStepsPerBlock<Type> * 4, packed.offsets[slot]);
   }
-  packed.spans[2 * index] = first_used;
-  packed.spans[2 * index + 1] = end_used;
+  packed.used_blocks[index] = used;
   Type::finish_offsets(packed.offsets + index * blocks, blocks);
   return {std::sqrt(sum_lanes(squares)), std::sqrt(sum_lanes(lost))};
 }
@@ -86,12 +81,14 @@ bool pack_query(const QueryRow& query, PackedQuery& packed) {
   packed.relu = query.relu;
   double weighted_norm = 0;
   double weighted_residue = 0;
+  PackedHead widest = {};
   for (int64_t h = 0; h < query.heads; ++h) {
     const float* head = query.values + h * query.dim;
     const float factor = power_of_two(std::clamp(Type::query_exponent(head, query.dim, query.largest[h]), -126, 126));
     const PackedHead packed_head = pack_head<Type>(head, factor, h, packed);
     const double weight = query.largest[h] == 0 ? 0.0 : query.weights[h] * query.unit / factor;
     packed.weights[h] = static_cast<float>(weight);
+    widest = {std::max(widest.norm, packed_head.norm), std::max(widest.residue, packed_head.residue)};
     weighted_norm += std::abs(weight) * packed_head.norm;
     weighted_residue += std::abs(weight) * packed_head.residue;
   }
@@ -99,48 +96,79 @@ bool pack_query(const QueryRow& query, PackedQuery& packed) {
   const double roundings = (Type::kRoundingsPerDimension * query.dim + query.heads + 8) * 0x1p-24;
   packed.residue_gain = static_cast<float>(weighted_norm * kSlack);
   packed.norm_gain = static_cast<float>((weighted_residue + roundings * (weighted_norm + weighted_residue)) * kSlack);
+  packed.dot_residue_gain = widest.norm * kSlack;
+  packed.dot_norm_gain = static_cast<float>((widest.residue + roundings * (widest.norm + widest.residue)) * kSlack);
+  packed.watch_for_zeros = false;
+  int run = 1;
+  while (run < query.heads && packed.used_blocks[run] == packed.used_blocks[0]) ++run;
+  packed.head_run = run >= 3 ? run : query.heads;  // shorter tiles lose more than skipping gains
   // Past this, so many scores are too close to call that the float screen is faster.
   return weighted_residue <= weighted_norm * 0x1p-11;
 }
 
-/// Adds each head's weighted dot products to `scores`.
+/// The blocks of dimensions that a tile of heads needs, as runs first .. end-1.
+class BlockRuns {
+ public:
+  BlockRuns(uint64_t used, int blocks) : rest_(used), blocks_(blocks) {}
+
+  FULMEN_INLINE bool next() {
+    if (rest_ == 0) return false;
+    first = std::countr_zero(rest_);
+    rest_ |= rest_ - 1;
+    end = std::countr_one(rest_);
+    rest_ &= rest_ + 1;
+    if (end == 64) end = blocks_;
+    return true;
+  }
+
+  int first = 0;
+  int end = 0;
+
+ private:
+  uint64_t rest_;
+  int blocks_;
+};
+
+/// Adds each head's weighted dot products to `scores`, and, if it is given, keeps the largest in `largest_dots`.
 template <class Type>
 struct PanelScoring {
   const PackedQuery& query;
   const KeyPanel& panel;
   const KeyRows* next;
+  int64_t keys_per_head;  ///< of `next`, so that prefetches spread over the whole panel's work
   float* scores;
+  float* largest_dots;
 
-  template <int Heads>
-  FULMEN_INLINE void prefetch_share(int64_t head) const {
-    const int64_t share = ceil_div(kPanelKeys, query.heads);
-    const int64_t end = std::min<int64_t>((head + Heads) * share, kPanelKeys);
-    for (int64_t key = head * share; key < end; ++key) prefetch_row(next->values[key], next->bytes.values);
-    if (head < 4) {
-      for (int64_t key = 0; key < kPanelKeys; key += 8) __builtin_prefetch(next->scales[key], 0, 2);
+  FULMEN_INLINE void prefetch_share(int64_t head, int64_t heads) const {
+    const int64_t end = std::min<int64_t>((head + heads) * keys_per_head, kPanelKeys);
+    for (int64_t key = head * keys_per_head; key < end; ++key) {
+      prefetch_row(next->values[key], next->bytes.values);
+      if (key % 8 == 7) __builtin_prefetch(next->scales[key], 0, 2);
     }
   }
 
   template <int Heads>
   void tile(int64_t head) const {
-    int first_block = query.dim / kBlock;
-    int end_block = 0;
-    for (int64_t h = head; h < head + Heads; ++h) {
-      first_block = std::min(first_block, query.spans[2 * h]);
-      end_block = std::max(end_block, query.spans[2 * h + 1]);
-    }
-    if (next != nullptr) prefetch_share<Heads>(head);
-    if (first_block >= end_block) return;
+    uint64_t used = 0;
+    FULMEN_UNROLL for (int h = 0; h < Heads; ++h) used |= query.used_blocks[head + h];
+    if (next != nullptr) prefetch_share(head, Heads);
+    const float* weights = query.weights + head;
+    float* const totals = scores;
+    float* const peaks = largest_dots;
     const auto floor = splat<F32>(query.relu ? 0.0F : -kInfinity);
     for (int64_t key = 0; key < kPanelKeys; key += int64_t{kTileVectors} * kLanes) {
       F32 dots[Heads][kTileVectors];
-      Type::dots(query, head, panel, key, first_block, end_block, dots);
+      Type::dots(query, head, panel, key, BlockRuns(used, query.dim / kBlock), dots);
       FULMEN_UNROLL for (int64_t v = 0; v < kTileVectors; ++v) {
-        F32 sum = load<F32>(scores + key + v * kLanes);
-        FULMEN_UNROLL for (int h = 0; h < Heads; ++h) {
-          sum = fma(max(floor, dots[h][v]), splat<F32>(query.weights[head + h]), sum);
+        const int64_t lane = key + v * kLanes;
+        if (peaks != nullptr) {
+          F32 peak = load<F32>(peaks + lane);
+          FULMEN_UNROLL for (int h = 0; h < Heads; ++h) peak = max(peak, dots[h][v]);
+          store(peaks + lane, peak);
         }
-        store(scores + key + v * kLanes, sum);
+        F32 sum = load<F32>(totals + lane);
+        FULMEN_UNROLL for (int h = 0; h < Heads; ++h) sum = fma(max(floor, dots[h][v]), splat<F32>(weights[h]), sum);
+        store(totals + lane, sum);
       }
     }
   }
@@ -159,17 +187,38 @@ FULMEN_INLINE void add_blocks(typename Type::Sum (&sums)[Heads][kTileVectors], c
 }
 
 template <class Type>
-void bracket(const PackedQuery& query, const KeyPanel& panel, const KeyRows* next, float* low, float* high) {
-  alignas(kCacheLine) float scores[kPanelKeys] = {};
-  const PanelScoring<Type> job = {query, panel, next, scores};
-  for_each_tile<Type::kHeadsPerTile>(job, 0, query.heads);
+void bracket(PackedQuery& query, const KeyPanel& panel, const KeyRows* next, float* low, float* high) {
+  alignas(kCacheLine) float scores[kPanelKeys];
+  alignas(kCacheLine) float largest_dots[kPanelKeys];
+  FULMEN_UNROLL for (int key = 0; key < kPanelKeys; key += kLanes) {
+    store(scores + key, F32{});
+    store(largest_dots + key, splat<F32>(-kInfinity));
+  }
+  const bool watching = query.watch_for_zeros;
+  const PanelScoring<Type> job = {query,  panel,
+                                  next,   next != nullptr ? ceil_div(kPanelKeys, query.heads) : 0,
+                                  scores, watching ? largest_dots : nullptr};
+  for (int head = 0; head < query.heads; head += query.head_run) {
+    for_each_tile<Type::kHeadsPerTile>(job, head, std::min(head + query.head_run, query.heads));
+  }
+  unsigned zeros = 0;
   for (int key = 0; key < kPanelKeys; key += kLanes) {
-    const F32 score = load<F32>(scores + key) * load<F32>(&panel.scale[key]);
-    F32 error = load<F32>(&panel.residue[key]) * query.residue_gain + load<F32>(&panel.norm[key]) * query.norm_gain;
+    const auto scale = load<F32>(&panel.scale[key]);
+    const auto residue = load<F32>(&panel.residue[key]);
+    const auto norm = load<F32>(&panel.norm[key]);
+    const F32 score = load<F32>(scores + key) * scale;
+    F32 error = residue * query.residue_gain + norm * query.norm_gain;
     error += (magnitude(score) + error) * 0.0F;  // turns an overflow into NaN
+    if (watching) {
+      // Where every head's dot product is surely negative, the score is exactly zero and needs no second look.
+      const F32 dot_error = residue * query.dot_residue_gain + norm * query.dot_norm_gain;
+      error = load<F32>(largest_dots + key) * scale + dot_error < 0 ? error * 0.0F : error;
+    }
+    zeros |= lanes_at_least(F32{}, magnitude(score));
     store(low + key, score - error);
     store(high + key, score + error);
   }
+  query.watch_for_zeros = watching || (query.relu && zeros != 0);
 }
 
 /// Fills in kLanes keys' entries. Lanes that are set in `unfit` get a NaN norm; returns how many those are.

@@ -16,9 +16,9 @@ struct FloatingScreen {
 
   template <int Heads>
   FULMEN_INLINE static void dots(const PackedQuery& query, int64_t head, const KeyPanel& panel, int64_t key,
-                                 int first_block, int end_block, F32 (&dots)[Heads][kTileVectors]) {
+                                 BlockRuns runs, F32 (&dots)[Heads][kTileVectors]) {
     clear_tile(dots);
-    add_blocks<Type>(dots, query, head, panel, key, first_block, end_block);
+    while (runs.next()) add_blocks<Type>(dots, query, head, panel, key, runs.first, runs.end);
   }
 
   /// Transposes kLanes rows into the panel. A key too large to square gets an infinite norm.

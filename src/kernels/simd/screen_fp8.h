@@ -37,10 +37,10 @@ struct Fp8Screen {
 
   template <int Heads>
   FULMEN_INLINE static void dots(const PackedQuery& query, int64_t head, const KeyPanel& panel, int64_t key,
-                                 int first_block, int end_block, F32 (&dots)[Heads][kTileVectors]) {
+                                 BlockRuns runs, F32 (&dots)[Heads][kTileVectors]) {
     U32 sums[Heads][kTileVectors];
     clear_tile(sums);
-    add_blocks<Fp8Screen>(sums, query, head, panel, key, first_block, end_block);
+    while (runs.next()) add_blocks<Fp8Screen>(sums, query, head, panel, key, runs.first, runs.end);
     FULMEN_UNROLL for (int h = 0; h < Heads; ++h) {
       FULMEN_UNROLL for (int v = 0; v < kTileVectors; ++v) dots[h][v] = to_float(as<I32>(sums[h][v]));
     }
@@ -83,6 +83,7 @@ struct Fp8Screen {
   }
 
   FULMEN_INLINE static U32 scale_bits(const KeyRows& keys, int64_t key, int64_t block) {
+    if (keys.in_one_page && keys.bytes.scales == 4) return load<U32>(keys.scales[key]);
     U32 bits = {};
     FULMEN_UNROLL for (int i = 0; i < kLanes; ++i) bits[i] = load<uint32_t>(keys.scales[key + i] + 4 * block);
     return bits;

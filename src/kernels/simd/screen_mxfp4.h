@@ -47,31 +47,38 @@ struct Mxfp4Screen {
   }
 
   template <int Heads>
-  FULMEN_INLINE static void sum_blocks(const PackedQuery& query, int64_t head, const KeyPanel& panel, int64_t key,
-                                       int first_block, int end_block, U32 (&sums)[Heads][kTileVectors]) {
-    const int64_t blocks = query.dim / kBlock;
+  FULMEN_INLINE static void start_sums(const PackedQuery& query, int64_t head, int64_t block,
+                                       U32 (&sums)[Heads][kTileVectors]) {
     FULMEN_UNROLL for (int h = 0; h < Heads; ++h) {
-      const auto offset = as<uint32_t>(query.offsets[(head + h) * blocks + (kHasByteDot ? 0 : first_block)]);
+      const auto offset = as<uint32_t>(query.offsets[(head + h) * (query.dim / kBlock) + block]);
       FULMEN_UNROLL for (int v = 0; v < kTileVectors; ++v) sums[h][v] = splat<U32>(offset);
     }
-    add_blocks<Mxfp4Screen>(sums, query, head, panel, key, first_block, end_block);
+  }
+
+  /// Sums a block in 16 bits, then widens that by the key's power of two.
+  template <int Heads>
+  FULMEN_INLINE static void add_narrow_block(const PackedQuery& query, int64_t head, const KeyPanel& panel, int64_t key,
+                                             int64_t block, U32 (&sums)[Heads][kTileVectors]) {
+    U32 halves[Heads][kTileVectors];
+    start_sums(query, head, block, halves);
+    add_blocks<Mxfp4Screen>(halves, query, head, panel, key, block, block + 1);
+    FULMEN_UNROLL for (int64_t v = 0; v < kTileVectors; ++v) {
+      const auto power = load<U32>(powers(panel, query.dim, block, key + v * kLanes));
+      FULMEN_UNROLL for (int h = 0; h < Heads; ++h) sums[h][v] = dot_i16(sums[h][v], halves[h][v], power);
+    }
   }
 
   template <int Heads>
   FULMEN_INLINE static void dots(const PackedQuery& query, int64_t head, const KeyPanel& panel, int64_t key,
-                                 int first_block, int end_block, F32 (&dots)[Heads][kTileVectors]) {
+                                 BlockRuns runs, F32 (&dots)[Heads][kTileVectors]) {
     U32 sums[Heads][kTileVectors];
     if constexpr (kHasByteDot) {
-      sum_blocks(query, head, panel, key, first_block, end_block, sums);
+      start_sums(query, head, 0, sums);
+      while (runs.next()) add_blocks<Mxfp4Screen>(sums, query, head, panel, key, runs.first, runs.end);
     } else {
       clear_tile(sums);
-      for (int block = first_block; block < end_block; ++block) {
-        U32 halves[Heads][kTileVectors];
-        sum_blocks(query, head, panel, key, block, block + 1, halves);
-        FULMEN_UNROLL for (int64_t v = 0; v < kTileVectors; ++v) {
-          const auto power = load<U32>(powers(panel, query.dim, block, key + v * kLanes));
-          FULMEN_UNROLL for (int h = 0; h < Heads; ++h) sums[h][v] = dot_i16(sums[h][v], halves[h][v], power);
-        }
+      while (runs.next()) {
+        for (int block = runs.first; block < runs.end; ++block) add_narrow_block(query, head, panel, key, block, sums);
       }
     }
     FULMEN_UNROLL for (int h = 0; h < Heads; ++h) {
@@ -104,6 +111,7 @@ struct Mxfp4Screen {
 
   /// The exponent bytes of up to four blocks.
   FULMEN_INLINE static U32 exponent_word(const KeyRows& keys, int64_t key, int64_t first_block) {
+    if (keys.in_one_page && keys.bytes.scales == 4) return load<U32>(keys.scales[key]);
     const int64_t count = keys.bytes.scales - first_block;
     U32 word = {};
     if (count >= 4) {

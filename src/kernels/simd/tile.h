@@ -22,7 +22,10 @@ FULMEN_INLINE void broadcast_tile(typename Operation::Sum (&sums)[Rows][Vectors]
   constexpr int64_t kWidth = sizeof(Vector) / sizeof(*words);
   for (const auto* end = words + steps; words != end; ++words, vectors += vector_stride) {
     Vector loaded[Vectors];
-    FULMEN_UNROLL for (int v = 0; v < Vectors; ++v) loaded[v] = load<Vector>(vectors + v * kWidth);
+    FULMEN_UNROLL for (int v = 0; v < Vectors; ++v) {
+      loaded[v] = load<Vector>(vectors + v * kWidth);
+      hide_value(loaded[v]);  // or GCC loads it again for each row of a short tile
+    }
     FULMEN_UNROLL for (int r = 0; r < Rows; ++r) {
       const auto word = splat<Vector>(load<typename Operation::Word>(words + r * word_stride));
       FULMEN_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = Operation::add(sums[r][v], loaded[v], word);

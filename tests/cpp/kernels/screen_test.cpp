@@ -65,8 +65,8 @@ class Panel {
     Bytes query_values(std::size_t{4} * elements, 0xFF);
     Floats weights(heads_);
     Ints offsets(elements / 32);
-    Ints spans(std::size_t{2} * heads_);
-    PackedQuery query = {raw(query_values), weights.data(), offsets.data(), spans.data()};
+    std::vector<uint64_t> used_blocks(heads_);
+    PackedQuery query = {raw(query_values), weights.data(), offsets.data(), used_blocks.data()};
     Bytes key_values(std::size_t{4} * kPanelKeys * dim_, 0xFF);
     Floats staging(key_values.size() / 4, kNan);
     KeyPanel keys = {.values = raw(key_values), .staging = staging.data()};

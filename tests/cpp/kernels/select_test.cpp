@@ -282,6 +282,53 @@ TEST_P(Select, RescoresLittleOfOrdinaryData) {
   }
 }
 
+TEST_P(Select, DoesNotRescoreAPlateauOfZeros) {
+  constexpr int32_t kCount = 8000;
+  Context context = make_context(2);
+  Floats scores(kCount, -1);
+  for (int i = 40; i < kCount; i += 80) scores[i] = 1;
+  for (const KeyDtype dtype : kKeyDtypes) {
+    const KeyCache cache = cache_of(keys_scoring(scores), dtype);
+    const SelectParams params = unit_query(cache.view(), kCount, 1024);
+    const Result result = run_select(context, params);
+    EXPECT_TRUE(same_positions(result.positions, oracle::select(params).positions)) << name_of(dtype);
+    EXPECT_LT(result.stats.rescored, kCount / 20) << name_of(dtype);
+  }
+}
+
+TEST_P(Select, ADotProductBarelyAboveZeroBeatsThePlateau) {
+  // The fast types round the last key's small element away, and so see a negative dot product.
+  std::vector<Floats> keys(500, {-1});
+  keys.push_back({448, 448, -0x1p-4F, 0x3p-6F, 0x3p-6F});
+  const Floats query = padded({{1, -1, 1, 1, 1}});
+  const int32_t length = 501;
+  Context context = make_context(1);
+  const KeyCache cache = cache_of(padded(keys), KeyDtype::fp8);
+  const SelectParams params = {query.data(), query.data(), &length, 1, 1, cache.view(), {}, 2};
+  EXPECT_EQ(run_select(context, params).positions, (Ints{0, 500}));
+}
+
+TEST_P(Select, SkipsOnlyTheZeroBlocksOfEachHead) {
+  constexpr int32_t kCount = 700;
+  Context context = make_context(2);
+  for (int seed = 0; seed < 24; ++seed) {
+    Random random(seed);
+    const int blocks = random.pick({3, 7, 67});
+    const int dim = 32 * blocks;
+    const int heads = random.between(1, blocks > 64 ? 4 : 13);
+    const int run = random.between(1, 5);
+    Queries query = make_queries(random, Data::ordinary, 1, heads, dim);
+    for (int i = 0; i < heads * dim; ++i) {
+      if ((i / dim / run + i % dim / 32 + seed) % 3 != 0) query.values[i] = 0;
+    }
+    const int32_t length = blocks > 64 ? 100 : kCount;
+    const KeyCache cache =
+        KeyCache::from_keys(random.normals(int64_t{length} * dim).data(), length, dim, kKeyDtypes[seed % 4]);
+    const SelectParams params = {query.values.data(), query.weights.data(), &length, 1, heads, cache.view(), {}, 40};
+    EXPECT_TRUE(same_positions(run_select(context, params).positions, oracle::select(params).positions)) << seed;
+  }
+}
+
 TEST_P(Select, TiedAndSortedScoresTakeLinearWork) {
   constexpr int32_t kCount = 12000;
   Context context = make_context(2);

@@ -1,0 +1,80 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+
+#include "formats/page_walk.h"
+#include "fulmen/attention.h"
+#include "kernels/model_ops.h"
+
+namespace fulmen {
+
+/// Turns a row's selection into blocks of pointers for one KV head. Blocks are cut by count alone, so paging never
+/// changes a sum.
+class KvWalk {
+ public:
+  /// A null `selection` stands for every position below `length`.
+  KvWalk(const AttentionParams& params, int64_t row, int64_t kv_head, int64_t length, const int32_t* selection)
+      : pages_(params.cache.pages, params.table, row),
+        dtype_(params.cache.dtype),
+        row_bytes_(kv_row_bytes(dtype_, params.cache.width)),
+        key_offset_(kv_row_bytes(dtype_, kv_head * params.layout.key_dim)),
+        value_offset_(kv_row_bytes(dtype_, params.layout.value_offset + kv_head * params.layout.value_dim)),
+        unit_(params.unit),
+        length_(length),
+        entry_(selection),
+        entries_end_(selection == nullptr ? nullptr : selection + params.k),
+        run_end_(selection == nullptr ? length : 0) {}
+
+  /// The block is empty once the positions have run out.
+  void fill(KvBlock& block) {
+    std::array<int32_t, kAttentionKeys> positions;  // NOLINT(*-member-init): only the first `count` are read
+    const int count = next_positions(positions);
+    const RowPages pages = pages_;
+    for (int i = 0; i < count; ++i) {
+      const auto place = pages.locate(positions[i]);
+      const std::byte* row = place.page + place.row * row_bytes_;
+      block.keys[i] = row + key_offset_;
+      block.values[i] = row + value_offset_;
+    }
+    if (count > 0) std::fill(block.keys.begin() + count, block.keys.end(), block.keys[count - 1]);
+    block.dtype = dtype_;
+    block.count = count;
+  }
+
+ private:
+  int next_positions(std::array<int32_t, kAttentionKeys>& positions) {
+    int count = 0;
+    if (unit_ == 1) {
+      for (; entry_ != entries_end_ && count < kAttentionKeys; ++entry_) {
+        positions[count] = *entry_;
+        count += *entry_ >= 0 ? 1 : 0;
+      }
+    }
+    while (count < kAttentionKeys) {
+      if (position_ < run_end_) {
+        positions[count++] = static_cast<int32_t>(position_++);
+      } else if (entry_ == entries_end_) {
+        break;
+      } else if (const int32_t entry = *entry_++; entry >= 0) {
+        position_ = entry * unit_;
+        run_end_ = std::min(position_ + unit_, length_);
+      }
+    }
+    return count;
+  }
+
+  RowPages pages_;
+  KvDtype dtype_;
+  int64_t row_bytes_;
+  int64_t key_offset_;
+  int64_t value_offset_;
+  int64_t unit_;
+  int64_t length_;
+  const int32_t* entry_;
+  const int32_t* entries_end_;
+  int64_t position_ = 0;
+  int64_t run_end_;
+};
+
+}  // namespace fulmen
