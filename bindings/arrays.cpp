@@ -83,6 +83,8 @@ Input<T>::Input(std::string_view name, nb::handle object) : name_(name) {
   constexpr bool kFloating = std::is_floating_point_v<T>;
   const nb::object source = as_array(name, object, kFloating);
   bool accepted = nb::try_cast(source, array_, false);
+  // DLPack cannot describe strides that are not whole elements, such as those of a packed record's field.
+  if (!accepted && nb::hasattr(source, "copy")) accepted = nb::try_cast(source.attr("copy")(), array_, false);
   if (accepted) {
     const Code code{array_.dtype().code};
     const int bits = array_.dtype().bits;

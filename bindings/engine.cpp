@@ -87,13 +87,12 @@ Request read_request(const nb::dict& options, const nb::dict& sampling) {
 bool step(Engine& engine) {
   using Clock = std::chrono::steady_clock;
   auto last_check = Clock::now();
-  const auto check_signals = [&] {
+  const ReleasedGil unlocked;
+  return engine.step([&] {
     if (Clock::now() - last_check < std::chrono::milliseconds(50)) return;
-    const nb::gil_scoped_acquire locked;
-    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+    unlocked.check_signals();
     last_check = Clock::now();
-  };
-  return without_gil([&] { return engine.step(check_signals); });
+  });
 }
 
 nb::tuple progress(const Engine& engine, Engine::RequestId id, std::size_t known_tokens) {
@@ -170,7 +169,7 @@ void bind_engine(nb::module_& module) {
   nb::class_<EngineSettings>(module, "EngineSettings").def(nb::init<>()).def("set", &EngineSettings::set);
   module.def("check_model_config", check_model_config, "folder"_a, "settings"_a);
   nb::class_<Engine>(module, "Engine")
-      .def(nb::init<const std::filesystem::path&, const EngineSettings&>(), nb::call_guard<nb::gil_scoped_release>())
+      .def(nb::init<const std::filesystem::path&, const EngineSettings&>(), nb::call_guard<ReleasedGil>())
       .def("submit", [](Engine& engine, const nb::dict& options,
                         const nb::dict& sampling) { return engine.submit(read_request(options, sampling)); })
       .def("step", step)

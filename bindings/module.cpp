@@ -5,6 +5,10 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <chrono>
+#include <exception>
+#include <thread>
+
 #include "base/host.h"
 #include "bench/select_bench.h"
 #include "kernels/table.h"
@@ -12,6 +16,22 @@
 namespace fulmen::python {
 
 using namespace nb::literals;
+
+void ReleasedGil::take_back() const noexcept {
+  try {
+    PyEval_RestoreThread(state_);
+  } catch (...) {
+    // An exiting Python ends this thread by unwinding it, which would abort the process. From 3.14 it waits like this.
+    for (;;) std::this_thread::sleep_for(std::chrono::hours(1));
+  }
+}
+
+void ReleasedGil::check_signals() const {
+  take_back();
+  const std::exception_ptr raised = PyErr_CheckSignals() != 0 ? std::make_exception_ptr(nb::python_error()) : nullptr;
+  PyEval_SaveThread();
+  if (raised) std::rethrow_exception(raised);
+}
 
 Context& thread_context(std::optional<int64_t> threads, const std::optional<std::string>& isa) {
   thread_local std::optional<Context> context;
@@ -44,8 +64,20 @@ nb::dict bench(const std::string& dtype, int64_t rows, int64_t keys, int64_t hea
       "rescored_per_row"_a = result.rescored_per_row));
 }
 
+/// A message may quote a damaged file or a path, and so need not be UTF-8.
+void raise_error(const std::exception_ptr& thrown, void* type) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    const std::string_view text = error.what();
+    const nb::object message = nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "backslashreplace"));
+    if (message.is_valid()) PyErr_SetObject(static_cast<PyObject*>(type), message.ptr());
+  }
+}
+
 void bind_module(nb::module_& module) {
   const nb::exception<Error> error(module, "Error", PyExc_ValueError);
+  nb::register_exception_translator(raise_error, error.ptr());
   error.attr("__module__") = "fulmen";
   module.attr("__version__") = FULMEN_VERSION;
   module.def("available_isas", available_isas, "The kernel paths that this CPU can run, best first.");

@@ -14,9 +14,26 @@ namespace nb = nanobind;
 /// The calling thread's context, kept so that its threads and scratch serve the next call too.
 Context& thread_context(std::optional<std::int64_t> threads, const std::optional<std::string>& isa);
 
+/// Unlike nanobind's, it lets the interpreter exit while a daemon thread computes.
+class ReleasedGil {
+ public:
+  ReleasedGil() : state_(PyEval_SaveThread()) {}
+  ReleasedGil(const ReleasedGil&) = delete;
+  ReleasedGil& operator=(const ReleasedGil&) = delete;
+  ~ReleasedGil() { take_back(); }
+
+  /// Runs Python's signal handlers, and throws what they raise.
+  void check_signals() const;
+
+ private:
+  void take_back() const noexcept;
+
+  PyThreadState* state_;
+};
+
 template <class Action>
 auto without_gil(const Action& action) {
-  const nb::gil_scoped_release unlocked;
+  const ReleasedGil unlocked;
   return action();
 }
 

@@ -58,6 +58,7 @@ class Engine {
   RequestId submit(Request request);
   /// Runs one forward pass over the queue; returns false if it was empty. Each request gains at most one token.
   /// `poll` is called between sublayers and may throw to stop the pass, which a later step then repeats.
+  /// It may not call step or release.
   bool step(const std::function<void()>& poll = {});
   [[nodiscard]] const Output& output(RequestId id) const;
   /// Forgets a request, running or not, and frees its pages.

@@ -6,7 +6,7 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -35,12 +35,28 @@ class ForwardPass:
     routed_experts: NDArray[np.int32]
 
 
+class _FairLock:
+    """Re-entrant. A waiting thread holds the door, so one that steps in a loop cannot take the lock straight back."""
+
+    def __init__(self) -> None:
+        self._door = threading.RLock()
+        self._lock = threading.RLock()
+
+    def __enter__(self) -> None:
+        with nullcontext() if self._lock._is_owned() else self._door:  # type: ignore[attr-defined]
+            self._lock.acquire()
+
+    def __exit__(self, *exception: object) -> None:
+        self._lock.release()
+
+
 def _apply_settings(settings: _core.EngineSettings, values: Mapping[str, Any], prefix: str = "") -> None:
     for name, value in values.items():
         if isinstance(value, Mapping):
             _apply_settings(settings, value, f"{prefix}{name}.")
         elif value is not None:
-            settings.set(f"{prefix}{name}", str(value).removeprefix("torch."))
+            text = str(value).encode(errors="backslashreplace").decode()  # an argument need not be UTF-8
+            settings.set(f"{prefix}{name}", text.removeprefix("torch."))
 
 
 def _is_sequence(value: Any) -> bool:
@@ -58,9 +74,11 @@ class Engine:
         _apply_settings(resolved, {"dtype": dtype, **settings})
         self.folder = resolve_model(model_path, check_config=lambda folder: _core.check_model_config(folder, resolved))
         self._core = _core.Engine(self.folder, resolved)
-        self._lock = threading.RLock()
+        self._lock = _FairLock()
         self._active: list[Generation] = []
         self._changed: set[Generation] = set()
+        self._unwanted: list[Generation] = []
+        self._stepping = False
         self.info = self._core.info
 
     @cached_property
@@ -184,10 +202,18 @@ class Engine:
             yield generations
         finally:
             with self._lock:
-                for generation in generations:
-                    generation.close()
-                self._changed.difference_update(generations)
-                self._active = [generation for generation in self._active if not generation.finished]
+                self._unwanted += generations
+                self._close_unwanted()
+
+    def _close_unwanted(self) -> None:
+        """The garbage collector or a signal handler may end a stream inside a step, which still needs its request."""
+        if self._stepping or not self._unwanted:
+            return
+        unwanted, self._unwanted = self._unwanted, []
+        for generation in unwanted:
+            generation.close()
+        self._changed.difference_update(unwanted)
+        self._active = [generation for generation in self._active if not generation.finished]
 
     def _stream(
         self,
@@ -219,10 +245,17 @@ class Engine:
 
     def _step(self) -> None:
         """A step serves every caller's requests, and a stop string must end one before the next step."""
+        if self._stepping:
+            raise Error("the engine is in the middle of a step, so a signal handler cannot use it")
         nan_scores = self._core.stats.nan_scores
         try:
-            self._core.step()
+            self._stepping = True
+            try:
+                self._core.step()
+            finally:
+                self._changed.update(generation for generation in self._active if generation.update())
         finally:
-            self._changed.update(generation for generation in self._active if generation.update())
+            self._stepping = False
+            self._close_unwanted()
         if fresh := self._core.stats.nan_scores - nan_scores:
             warnings.warn(f"{fresh} indexer scores were NaN and were not selected", RuntimeWarning, stacklevel=2)

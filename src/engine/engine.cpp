@@ -12,6 +12,21 @@ namespace {
 /// Rows whose logits exist at once.
 constexpr int64_t kLogitRows = 96;
 
+/// Held while the sequences are in use, so that a poll cannot free one under a pass.
+class Busy {
+ public:
+  explicit Busy(bool& flag) : flag_(flag) {
+    if (flag_) fail("the engine is in the middle of a step, so its poll may neither step nor release a request");
+    flag_ = true;
+  }
+  Busy(const Busy&) = delete;
+  Busy& operator=(const Busy&) = delete;
+  ~Busy() { flag_ = false; }
+
+ private:
+  bool& flag_;
+};
+
 }  // namespace
 
 class Engine::State {
@@ -25,12 +40,13 @@ class Engine::State {
         cache_(setup_.layout, setup_.pages, setup_.page_size),
         scheduler_(setup_.pages, setup_.page_size, setup_.chunk_rows) {}
 
-  RequestId submit(Request request) {
+  RequestId submit(Request&& request) {
     scheduler_.add(sequences_.try_emplace(next_id_, std::move(request), setup_).first->second);
     return next_id_++;
   }
 
   bool step(const std::function<void()>& poll) {
+    const Busy busy(busy_);
     const std::vector<Piece> pieces = scheduler_.next_pieces();
     if (pieces.empty()) return false;
     const Batch batch = scheduler_.make_batch(pieces);
@@ -50,6 +66,7 @@ class Engine::State {
   }
 
   Output release(RequestId id) {
+    const Busy busy(busy_);
     Sequence& sequence = find(id);
     scheduler_.remove(sequence);
     Output output = sequence.take_output();
@@ -96,6 +113,7 @@ class Engine::State {
   std::map<RequestId, Sequence> sequences_;
   RequestId next_id_ = 0;
   int64_t nan_scores_ = 0;
+  bool busy_ = false;
 };
 
 Engine::Engine(const std::filesystem::path& folder, const EngineSettings& settings)

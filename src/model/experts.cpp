@@ -46,7 +46,10 @@ void Experts::route(std::span<float> scores, std::span<int32_t> chosen) const {
   std::vector<float> biased(spec_.count);
   for (int64_t i = 0; i < spec_.count; ++i) {
     scores[i] = 1 / (1 + std::exp(-scores[i]));
-    biased[i] = std::fmin(std::fmax(scores[i] + router_bias_[i], -1e30F), 1e30F);  // sorting needs numbers
+    const float sum = scores[i] + router_bias_[i];
+    // Sorting needs numbers. A NaN ranks first and weighs NaN, so that damage shows instead of dropping an expert.
+    if (std::isnan(sum)) scores[i] = sum;
+    biased[i] = std::fmax(std::fmin(sum, 1e30F), -1e30F);
   }
   const int64_t group_size = spec_.count / spec_.groups;
   std::vector<float> group_scores(spec_.groups);
