@@ -1,0 +1,73 @@
+"""How far each lower precision is from fp32 mode."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+from support import FP32_MODE, V32, each_dsa_model, indexer, load, random_ids, reference
+
+# Settings, then bounds on the logits' relative RMS error and largest absolute error.
+PRECISIONS = {
+    "default": ({}, 0.01, 0.15),
+    "bf16-cache": (FP32_MODE | {"kv_cache_dtype": "bf16"}, 0.01, 0.15),
+    "bf16-activations": (FP32_MODE | {"dtype": "bf16"}, 0.02, 0.3),
+    "bf16-both": ({"dtype": "bf16"}, 0.02, 0.3),
+}
+# The least share of fp32 mode's first-layer selection that is kept, over the rows that have a choice.
+RECALLS = {"fp32": 1.0, "bf16": 0.995, "fp8": 0.97, "mxfp4": 0.89}
+
+
+def assert_close(logits, exact, most_rms, most_absolute):
+    error = logits - exact
+    assert 0 < np.linalg.norm(error) / np.linalg.norm(exact) < most_rms
+    assert np.abs(error).max() < most_absolute
+
+
+@each_dsa_model
+@pytest.mark.parametrize("name", PRECISIONS)
+def test_logits_stay_close_with_selection_and_routing_fixed(folder, name):
+    settings, *bounds = PRECISIONS[name]
+    ids = reference(folder)["input_ids"]
+    exact = load(folder, **FP32_MODE).forward(ids)
+    result = load(folder, **settings).forward(ids, indexer_topk=exact.indexer_topk, routed_experts=exact.routed_experts)
+    assert_close(result.logits, exact.logits, *bounds)
+
+
+@pytest.mark.parametrize("name", PRECISIONS)
+def test_a_dense_models_logits_stay_close(llama, name):
+    settings, *bounds = PRECISIONS[name]
+    ids = random_ids(200)
+    assert_close(load(llama, **settings).forward(ids).logits, load(llama, **FP32_MODE).forward(ids).logits, *bounds)
+
+
+@each_dsa_model
+@pytest.mark.parametrize("hadamard", [False, True])
+@pytest.mark.parametrize("dtype", RECALLS)
+def test_a_quantised_indexer_keeps_most_of_the_selection(folder, dtype, hadamard):
+    expected = reference(folder)
+    engine = load(folder, dtype="fp32", indexer_hadamard=hadamard, **indexer(dtype))
+    selected = engine.forward(expected["input_ids"]).indexer_topk[32:, 0]
+    recall = (expected["selected.0"][32:, :, None] == selected[:, None]).any(axis=-1).mean()
+    assert recall >= RECALLS[dtype]
+
+
+@pytest.mark.parametrize(("dtype", "rotates"), [("fp8", True), ("mxfp4", True), ("bf16", False)])
+def test_only_a_scaled_indexer_dtype_is_rotated_by_default(dtype, rotates):
+    default, same, other = (
+        load(V32, indexer_hadamard=choice, **indexer(dtype)).forward(random_ids(200)).indexer_topk
+        for choice in (None, rotates, not rotates)
+    )
+    assert_array_equal(default, same)
+    assert (default != other).any()
+
+
+@pytest.mark.parametrize(
+    ("settings", "resolved"),
+    [
+        ({}, ("fp32", "bf16", "fp8")),
+        ({"dtype": "float32"}, ("fp32", "fp32", "fp8")),
+        ({"dtype": "bfloat16", "kv_cache_dtype": "float32", **indexer("float32")}, ("bf16", "fp32", "fp32")),
+    ],
+)
+def test_the_precision_in_use_is_reported(settings, resolved):
+    info = load(V32, **settings).info
+    assert (info.dtype, info.kv_cache_dtype, info.indexer_kv_dtype) == resolved
