@@ -40,12 +40,7 @@ struct LogitTiles {
       clear_tile(logits);
       broadcast_tile<FloatDot>(logits, state.queries + row * state.key_dim, state.key_dim, state.panel + key,
                                kAttentionKeys, state.key_dim);
-      float* corner = state.weights + row * kAttentionKeys + key;
-      FULMEN_UNROLL for (int64_t r = 0; r < Rows; ++r) {
-        FULMEN_UNROLL for (int64_t v = 0; v < kTileVectors; ++v) {
-          store(corner + r * kAttentionKeys + v * kLanes, logits[r][v]);
-        }
-      }
+      store_tile(logits, state.weights + row * kAttentionKeys + key, kAttentionKeys);
     }
   }
 };
@@ -75,41 +70,86 @@ FULMEN_INLINE void update_softmax(const AttentionState& state, int64_t query) {
   state.mass[query] += sum_lanes(mass);
 }
 
+/// Values go a strip at a time, which stays in L1 while every query passes over it.
+inline constexpr int64_t kStrip = 64;
+/// Up to this many queries decode their values in registers, with no strip in between.
+inline constexpr int kFewQueries = 4;
+
+template <class Elements>
+FULMEN_INLINE void prefetch_strip(const KvBlock& next, int64_t key, int64_t offset) {
+  if (key >= next.count) return;
+  prefetch_row(next.keys[key] + offset, kStrip * Elements::kBytes);
+  prefetch_row(next.values[key] + offset, kStrip * Elements::kBytes);
+}
+
+/// Adds a whole strip of the first `visible` values straight from the cache, in the order that Accumulation does.
+template <class Elements>
+struct DirectValues {
+  const AttentionState& state;
+  const KvBlock& block;
+  const KvBlock& next;
+  int64_t first;
+  int64_t visible;
+
+  template <int Rows>
+  void tile(int64_t row) const {
+    const float* weights = state.weights + row * kAttentionKeys;
+    const int64_t stride = state.value_stride;
+    for (int64_t column = first; column < first + kStrip; column += int64_t{kTileVectors} * kLanes) {
+      float* corner = state.sums + row * stride + column;
+      F32 sums[Rows][kTileVectors];
+      load_tile(sums, corner, stride);
+      for (int64_t key = 0; key < visible; ++key) {
+        if (column == first) prefetch_strip<Elements>(next, key, first * Elements::kBytes);
+        FULMEN_UNROLL for (int64_t v = 0; v < kTileVectors; ++v) {
+          const F32 value = Elements::read(block.values[key] + (column + v * kLanes) * Elements::kBytes);
+          FULMEN_UNROLL for (int64_t r = 0; r < Rows; ++r) {
+            sums[r][v] = fma(value, splat<F32>(weights[r * kAttentionKeys + key]), sums[r][v]);
+          }
+        }
+      }
+      store_tile(sums, corner, stride);
+    }
+  }
+};
+
+template <class Elements>
+void add_values(const AttentionState& state, const KvBlock& block, const KvBlock& next, int64_t first) {
+  const int64_t width = std::min(kStrip, state.value_dim - first);
+  const int64_t padded = round_up(width, kLanes);
+  const int64_t offset = first * Elements::kBytes;
+  const bool direct = width == kStrip && state.count <= kFewQueries;
+  float* const panel = state.panel;
+  for (int64_t key = 0, count = direct ? 0 : block.count; key < count; ++key) {
+    if (width == kStrip) {
+      prefetch_strip<Elements>(next, key, offset);
+      decode_elements<Elements>(block.values[key] + offset, kStrip, panel + key * kStrip);
+    } else {
+      decode_elements<Elements>(block.values[key] + offset, width, panel + key * padded);
+    }
+  }
+  // A query stops at its own last key: past it, even a weight of zero would let in a NaN or an infinity.
+  for (int64_t query = 0, end = 0; query < state.count; query = end) {
+    const int64_t visible = state.visible[query];
+    while (end < state.count && state.visible[end] == visible) ++end;
+    if (direct) {
+      const DirectValues<Elements> sums = {state, block, next, first, visible};
+      for_each_tile<kFewQueries>(sums, query, end);
+    } else {
+      const Accumulation sums = {
+          state.sums + first, state.value_stride, state.weights, kAttentionKeys, panel, padded, visible, padded};
+      for_each_tile<kTileRows>(sums, query, end);
+    }
+  }
+}
+
 template <class Elements>
 void attend_block(AttentionState& state, const KvBlock& block, const KvBlock& next) {
   pack_attention_keys<Elements::kBytes == 2>(block, state.key_dim, state.panel);
   const LogitTiles logits = {state};
   for_each_tile<kTileRows>(logits, 0, state.count);
   for (int query = 0; query < state.count; ++query) update_softmax(state, query);
-
-  // Values go a strip at a time, which stays in L1 while every query passes over it.
-  constexpr int64_t kStrip = 64;
-  for (int64_t first = 0; first < state.value_dim; first += kStrip) {
-    const int64_t width = std::min(kStrip, state.value_dim - first);
-    const int64_t padded = round_up(width, kLanes);
-    const int64_t offset = first * Elements::kBytes;
-    float* const panel = state.panel;
-    if (width == kStrip) {
-      for (int64_t key = 0, count = block.count, ahead = next.count; key < count; ++key) {
-        decode_elements<Elements>(block.values[key] + offset, kStrip, panel + key * kStrip);
-        if (key >= ahead) continue;
-        prefetch_row(next.keys[key] + offset, kStrip * Elements::kBytes);
-        prefetch_row(next.values[key] + offset, kStrip * Elements::kBytes);
-      }
-    } else {
-      for (int64_t key = 0; key < block.count; ++key) {
-        decode_elements<Elements>(block.values[key] + offset, width, panel + key * padded);
-      }
-    }
-    // A query stops at its own last key: past it, even a weight of zero would let in a NaN or an infinity.
-    for (int64_t query = 0, end = 0; query < state.count; query = end) {
-      const int64_t visible = state.visible[query];
-      while (end < state.count && state.visible[end] == visible) ++end;
-      const Accumulation sums = {
-          state.sums + first, state.value_stride, state.weights, kAttentionKeys, state.panel, padded, visible, padded};
-      for_each_tile<kTileRows>(sums, query, end);
-    }
-  }
+  for (int64_t first = 0; first < state.value_dim; first += kStrip) add_values<Elements>(state, block, next, first);
 }
 
 inline void attend(AttentionState& state, const KvBlock& block, const KvBlock& next) {

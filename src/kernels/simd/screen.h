@@ -1,110 +1,11 @@
 #pragma once
 
-// What all screens share: packing a query with its error bound, and bracketing a panel's scores.
-// docs/kernels.md derives the bound. A screen is a struct that gives its type's few facts.
+// Brackets a panel's scores. A screen is a struct that gives its type's few facts; this tiling serves them all.
 
+#include "kernels/simd/pack_query.h"
 #include "kernels/simd/tile.h"
 
 namespace fulmen::FULMEN_PATH {
-
-/// Dimensions come in blocks of this many.
-inline constexpr int kBlock = 32;
-/// Covers the rounding of the bound's own arithmetic, for up to kMaxDim terms.
-inline constexpr float kSlack = 1.01F;
-/// Added to every key's norm. It covers whatever underflowed on the way to a score.
-inline constexpr float kNormFloor = 0x1p-50F;
-
-template <class Type>
-inline constexpr int kStepsPerBlock = kBlock / Type::kPerWord;
-
-/// Rounds to the nearest integer, below 2^22.
-FULMEN_INLINE F32 round_small(F32 value) { return (value + 0x1.8p23F) - 0x1.8p23F; }
-
-/// The exponent e with 2^e <= value < 2^(e+1); -127 for zero and subnormals.
-FULMEN_INLINE int floor_log2(float value) { return (magnitude_bits(value) >> 23) - 127; }
-
-/// Stores a block's integers in the order in which key words unpack: of every 2 * PerWord, the even ones first.
-template <class Integer>
-FULMEN_INLINE void store_interleaved(const float* block, std::byte* target) {
-  constexpr int kPerWord = 4 / sizeof(Integer);
-  using Integers [[gnu::vector_size(16 * sizeof(Integer))]] = Integer;
-  using Floats [[gnu::vector_size(64)]] = float;
-  using Words [[gnu::vector_size(64)]] = int32_t;
-  for (int64_t half = 0; half < kBlock; half += 16) {
-    Floats floats;
-    std::memcpy(&floats, block + half, sizeof(floats));
-    Integers v = __builtin_convertvector(__builtin_convertvector(floats, Words), Integers);
-    if constexpr (kPerWord == 2) {
-      v = __builtin_shufflevector(v, v, 0, 2, 1, 3, 4, 6, 5, 7, 8, 10, 9, 11, 12, 14, 13, 15);
-    } else {
-      v = __builtin_shufflevector(v, v, 0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15);
-    }
-    std::memcpy(target + half * sizeof(Integer), &v, sizeof(v));
-  }
-}
-
-struct PackedHead {
-  float norm;     ///< of the scaled head
-  float residue;  ///< the norm of what rounding took from it
-};
-
-template <class Type>
-PackedHead pack_head(const float* head, float factor, int64_t index, PackedQuery& packed) {
-  const int blocks = packed.dim / kBlock;
-  F32 squares = {};
-  F32 lost = {};
-  uint64_t used = 0;
-  for (int block = 0; block < blocks; ++block) {
-    alignas(kCacheLine) float kept[kBlock];
-    unsigned zero_lanes = kAllLanes;
-    FULMEN_UNROLL for (int64_t i = 0; i < kBlock; i += kLanes) {
-      const F32 scaled = load<F32>(head + int64_t{block} * kBlock + i) * factor;
-      const F32 rounded = Type::kInteger ? round_small(scaled) : scaled;
-      squares = fma(scaled, scaled, squares);
-      lost = fma(scaled - rounded, scaled - rounded, lost);
-      zero_lanes &= lanes_at_least(F32{}, magnitude(rounded));
-      store(kept + i, rounded);
-    }
-    if (zero_lanes != kAllLanes) used |= uint64_t{1} << std::min(block, 63);
-    const int64_t slot = index * blocks + block;
-    Type::store_query_block(kept, packed.values + slot * kStepsPerBlock<Type> * 4, packed.offsets[slot]);
-  }
-  packed.used_blocks[index] = used;
-  Type::finish_offsets(packed.offsets + index * blocks, blocks);
-  return {std::sqrt(sum_lanes(squares)), std::sqrt(sum_lanes(lost))};
-}
-
-template <class Type>
-bool pack_query(const QueryRow& query, PackedQuery& packed) {
-  packed.heads = query.heads;
-  packed.dim = query.dim;
-  packed.relu = query.relu;
-  double weighted_norm = 0;
-  double weighted_residue = 0;
-  PackedHead widest = {};
-  for (int64_t h = 0; h < query.heads; ++h) {
-    const float* head = query.values + h * query.dim;
-    const float factor = power_of_two(std::clamp(Type::query_exponent(head, query.dim, query.largest[h]), -126, 126));
-    const PackedHead packed_head = pack_head<Type>(head, factor, h, packed);
-    const double weight = query.largest[h] == 0 ? 0.0 : query.weights[h] * query.unit / factor;
-    packed.weights[h] = static_cast<float>(weight);
-    widest = {std::max(widest.norm, packed_head.norm), std::max(widest.residue, packed_head.residue)};
-    weighted_norm += std::abs(weight) * packed_head.norm;
-    weighted_residue += std::abs(weight) * packed_head.residue;
-  }
-  // Roundings on the way: the dot product's, one per head, and a few for conversions, the scale and the bracket.
-  const double roundings = (Type::kRoundingsPerDimension * query.dim + query.heads + 8) * 0x1p-24;
-  packed.residue_gain = static_cast<float>(weighted_norm * kSlack);
-  packed.norm_gain = static_cast<float>((weighted_residue + roundings * (weighted_norm + weighted_residue)) * kSlack);
-  packed.dot_residue_gain = widest.norm * kSlack;
-  packed.dot_norm_gain = static_cast<float>((widest.residue + roundings * (widest.norm + widest.residue)) * kSlack);
-  packed.watch_for_zeros = false;
-  int run = 1;
-  while (run < query.heads && packed.used_blocks[run] == packed.used_blocks[0]) ++run;
-  packed.head_run = run >= 3 ? run : query.heads;  // shorter tiles lose more than skipping gains
-  // Past this, so many scores are too close to call that the float screen is faster.
-  return weighted_residue <= weighted_norm * 0x1p-11;
-}
 
 /// The blocks of dimensions that a tile of heads needs, as runs first .. end-1.
 class BlockRuns {

@@ -40,6 +40,20 @@ FULMEN_INLINE void clear_tile(Vector (&sums)[Rows][Vectors]) {
   }
 }
 
+template <int Rows, int Vectors>
+FULMEN_INLINE void load_tile(F32 (&sums)[Rows][Vectors], const float* corner, int64_t stride) {
+  FULMEN_UNROLL for (int64_t r = 0; r < Rows; ++r) {
+    FULMEN_UNROLL for (int64_t v = 0; v < Vectors; ++v) sums[r][v] = load<F32>(corner + r * stride + v * kLanes);
+  }
+}
+
+template <int Rows, int Vectors>
+FULMEN_INLINE void store_tile(const F32 (&sums)[Rows][Vectors], float* corner, int64_t stride) {
+  FULMEN_UNROLL for (int64_t r = 0; r < Rows; ++r) {
+    FULMEN_UNROLL for (int64_t v = 0; v < Vectors; ++v) store(corner + r * stride + v * kLanes, sums[r][v]);
+  }
+}
+
 /// Covers first .. end-1 with job.tile<N>(start), using the largest N <= Most that fits.
 /// Jobs are structs because compilers disagree on whether a lambda inherits the target region.
 template <int Most, class Job>
@@ -62,15 +76,10 @@ struct Accumulation {
   template <int Rows, int Vectors>
   FULMEN_INLINE void part(int64_t row, int64_t column) const {
     float* corner = out + row * out_stride + column;
-    const int64_t stride = out_stride;
     F32 sums[Rows][Vectors];
-    FULMEN_UNROLL for (int64_t r = 0; r < Rows; ++r) {
-      FULMEN_UNROLL for (int64_t v = 0; v < Vectors; ++v) sums[r][v] = load<F32>(corner + r * stride + v * kLanes);
-    }
+    load_tile(sums, corner, out_stride);
     broadcast_tile<FloatDot>(sums, factors + row * factor_stride, factor_stride, panel + column, panel_stride, steps);
-    FULMEN_UNROLL for (int64_t r = 0; r < Rows; ++r) {
-      FULMEN_UNROLL for (int64_t v = 0; v < Vectors; ++v) store(corner + r * stride + v * kLanes, sums[r][v]);
-    }
+    store_tile(sums, corner, out_stride);
   }
 
   template <int Rows>
