@@ -69,7 +69,7 @@ void raise_error(const std::exception_ptr& thrown, void* type) {
   try {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
-    const std::string_view text = error.what();
+    const std::string text = error.what();
     const nb::object message = nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "backslashreplace"));
     if (message.is_valid()) PyErr_SetObject(static_cast<PyObject*>(type), message.ptr());
   }

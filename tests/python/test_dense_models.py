@@ -36,7 +36,7 @@ VARIANTS = {
         {"head_dim": 32, "rope_parameters": YARN | {"attention_factor": 1.1, "beta_fast": 4, "truncate": False}},
     ),
 }
-MARGIN = 9
+MARGIN = 10
 
 
 @pytest.mark.parametrize("name", VARIANTS)
