@@ -80,7 +80,7 @@ def ceiling_scorer(folder: Path, k: int, keep_first: int, window: int) -> Scorer
     def attend(_: Any, q: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, *__: Any, **options: Any) -> Any:
         keys, values = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (keys, values))
         outputs = []
-        for rows in torch.arange(q.shape[2]).split(128):
+        for rows in torch.split(torch.arange(q.shape[2]), 128):
             end = int(rows[-1]) + 1
             age = rows[:, None] - torch.arange(end)
             logits = (q[:, :, rows] * options["scaling"]) @ keys[:, :, :end].mT
