@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import os
-import threading
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -16,6 +14,7 @@ from fulmen._core import Error
 from fulmen.chat import ChatTemplate
 from fulmen.generation import Generation, Reply
 from fulmen.hub import resolve_model
+from fulmen.stepper import PrefillCallback, Request, Stepper
 from fulmen.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -23,7 +22,6 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 Sampling = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
-PrefillCallback = Callable[[int, int], None]
 
 
 @dataclass(frozen=True)
@@ -33,21 +31,6 @@ class ForwardPass:
     logits: NDArray[np.float32]
     indexer_topk: NDArray[np.int32] | None
     routed_experts: NDArray[np.int32]
-
-
-class _FairLock:
-    """Re-entrant. A waiting thread holds the door, so one that steps in a loop cannot take the lock straight back."""
-
-    def __init__(self) -> None:
-        self._door = threading.RLock()
-        self._lock = threading.RLock()
-
-    def __enter__(self) -> None:
-        with nullcontext() if self._lock._is_owned() else self._door:  # type: ignore[attr-defined]
-            self._lock.acquire()
-
-    def __exit__(self, *exception: object) -> None:
-        self._lock.release()
 
 
 def _apply_settings(settings: _core.EngineSettings, values: Mapping[str, Any], prefix: str = "") -> None:
@@ -74,11 +57,7 @@ class Engine:
         _apply_settings(resolved, {"dtype": dtype, **settings})
         self.folder = resolve_model(model_path, check_config=lambda folder: _core.check_model_config(folder, resolved))
         self._core = _core.Engine(self.folder, resolved)
-        self._lock = _FairLock()
-        self._active: list[Generation] = []
-        self._changed: set[Generation] = set()
-        self._unwanted: list[Generation] = []
-        self._stepping = False
+        self._stepper = Stepper(self._core)
         self.info = self._core.info
 
     @cached_property
@@ -91,7 +70,7 @@ class Engine:
 
     @property
     def stats(self) -> _core.EngineStats:
-        with self._lock:
+        with self._stepper.lock:
             return self._core.stats
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> list[int]:
@@ -130,9 +109,11 @@ class Engine:
             for ids, params in zip(prompts, self._per_prompt(sampling_params, len(prompts)), strict=True)
         ]
         if stream:
-            return self._stream(requests, is_batch, on_prefill)
+            partials = self._stream(requests, is_batch, on_prefill)
+            next(partials)
+            return partials
         with self._submitted(requests) as generations:
-            for _ in self._run(generations, on_prefill):
+            for _ in self._stepper.run(generations, on_prefill):
                 pass
             replies = [generation.reply() for generation in generations]
         return replies if is_batch else replies[0]
@@ -158,7 +139,7 @@ class Engine:
                 options[name] = forced.reshape(-1)
         # With one new token, which never runs, every input token has its row.
         with self._submitted([(options, {"max_new_tokens": 1, "temperature": 0})]) as (generation,):
-            for _ in self._run([generation], None):
+            for _ in self._stepper.run([generation], None):
                 pass
             output = generation.close()
         if output.finish is _core.Finish.abort:
@@ -189,73 +170,13 @@ class Engine:
             raise Error(f"sampling_params must be a dict, or a list of {count}: one for each prompt")
         return each
 
-    @contextmanager
-    def _submitted(self, requests: list[tuple[dict[str, Any], Mapping[str, Any]]]) -> Iterator[list[Generation]]:
-        """Whatever ends the block, the requests' pages are freed."""
-        tokenizer = self.tokenizer if (self.folder / "tokenizer.json").exists() else None
-        generations: list[Generation] = []
-        try:
-            with self._lock:
-                for options, params in requests:
-                    generations.append(Generation(self._core, tokenizer, options, params))
-                self._active += generations
-            yield generations
-        finally:
-            with self._lock:
-                self._unwanted += generations
-                self._close_unwanted()
+    def _submitted(self, requests: list[Request]) -> AbstractContextManager[list[Generation]]:
+        return self._stepper.submitted(requests, self.tokenizer if (self.folder / "tokenizer.json").exists() else None)
 
-    def _close_unwanted(self) -> None:
-        """The garbage collector or a signal handler may end a stream inside a step, which still needs its request."""
-        if self._stepping or not self._unwanted:
-            return
-        unwanted, self._unwanted = self._unwanted, []
-        for generation in unwanted:
-            generation.close()
-        self._changed.difference_update(unwanted)
-        self._active = [generation for generation in self._active if not generation.finished]
-
-    def _stream(
-        self,
-        requests: list[tuple[dict[str, Any], Mapping[str, Any]]],
-        is_batch: bool,
-        on_prefill: PrefillCallback | None,
-    ) -> Iterator[Reply]:
+    def _stream(self, requests: list[Request], is_batch: bool, on_prefill: PrefillCallback | None) -> Iterator[Reply]:
         with self._submitted(requests) as generations:
-            for index in self._run(generations, on_prefill):
-                with self._lock:
+            yield {}  # taken by generate(), so that a bad request fails at the call
+            for index in self._stepper.run(generations, on_prefill):
+                with self._stepper.lock:
                     reply = generations[index].reply()
                 yield reply | {"index": index} if is_batch else reply
-
-    def _run(self, generations: list[Generation], on_prefill: PrefillCallback | None) -> Iterator[int]:
-        """Steps until all have finished, and yields the index of each one that changes."""
-        total = sum(generation.prompt_tokens for generation in generations)
-        reported, running = 0, True
-        while running:
-            with self._lock:
-                if self._changed.isdisjoint(generations):
-                    self._step()
-                changed = [index for index, generation in enumerate(generations) if generation in self._changed]
-                self._changed.difference_update(generations)
-                running = not all(generation.finished for generation in generations)
-                done = sum(min(generation.computed_tokens, generation.prompt_tokens) for generation in generations)
-            if on_prefill is not None and done > reported:
-                on_prefill(reported := done, total)
-            yield from changed
-
-    def _step(self) -> None:
-        """A step serves every caller's requests, and a stop string must end one before the next step."""
-        if self._stepping:
-            raise Error("the engine is in the middle of a step, so a signal handler cannot use it")
-        nan_scores = self._core.stats.nan_scores
-        try:
-            self._stepping = True
-            try:
-                self._core.step()
-            finally:
-                self._changed.update(generation for generation in self._active if generation.update())
-        finally:
-            self._stepping = False
-            self._close_unwanted()
-        if fresh := self._core.stats.nan_scores - nan_scores:
-            warnings.warn(f"{fresh} indexer scores were NaN and were not selected", RuntimeWarning, stacklevel=2)

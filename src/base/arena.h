@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <type_traits>
 
+#include "base/sanitizer.h"
 #include "base/sizes.h"
 
 namespace fulmen {
@@ -18,8 +19,11 @@ class Arena {
   T* take(int64_t count) {
     static_assert(std::is_trivially_destructible_v<T>);
     const int64_t offset = used_;
-    used_ += round_up(checked_product("scratch memory", count, sizeof(T)), kCacheLine);
-    return block_ == nullptr ? nullptr : reinterpret_cast<T*>(block_ + offset);
+    const int64_t bytes = checked_product("scratch memory", count, sizeof(T));
+    used_ += round_up(bytes, kCacheLine) + kGuardBytes;
+    if (block_ == nullptr) return nullptr;
+    forbid_access(block_ + offset + bytes, used_ - offset - bytes);
+    return reinterpret_cast<T*>(block_ + offset);
   }
 
   [[nodiscard]] int64_t used() const { return used_; }

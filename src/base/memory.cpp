@@ -9,6 +9,8 @@
 #include <system_error>
 #include <utility>
 
+#include "base/sanitizer.h"
+
 namespace fulmen {
 namespace {
 
@@ -29,15 +31,21 @@ Buffer::Buffer(Buffer&& other) noexcept { *this = std::move(other); }
 Buffer& Buffer::operator=(Buffer&& other) noexcept {
   std::swap(data_, other.data_);
   std::swap(size_, other.size_);
+  std::swap(guarded_, other.guarded_);
   return *this;
 }
 
 Buffer::~Buffer() {
-  if (data_ != nullptr) munmap(data_, size_);
+  if (data_ == nullptr) return;
+  allow_access(data_, guarded_);
+  munmap(data_, size_);
 }
 
 std::byte* Buffer::reserve(int64_t bytes) {
   if (bytes > size_) *this = Buffer(bytes);
+  allow_access(data_, size_);
+  forbid_access(data_ + bytes, size_ - bytes);
+  guarded_ = size_;
   return data_;
 }
 

@@ -26,6 +26,7 @@ class Buffer {
  private:
   std::byte* data_ = nullptr;
   int64_t size_ = 0;
+  int64_t guarded_ = 0;  ///< bytes that may hold a sanitizer's marks; a huge sparse pool has none
 };
 
 /// A whole file, mapped read-only.

@@ -54,7 +54,8 @@ void Sequence::check_prompt() const {
   if (size + std::min<int64_t>(request_.sampling.max_new_tokens, 1) > limit) {
     const bool pool_binds = limit < setup_.context_length;
     fail("the prompt has ", size, " tokens, but ", pool_binds ? "max_total_tokens" : "context_length", " is ", limit,
-         ", reply included; shorten the prompt", limit < setup_.model->max_context ? " or raise that setting" : "");
+         ", reply included; shorten the prompt",
+         limit < setup_.model->longest_context() ? " or raise that setting" : "");
   }
   for (const int64_t token : request_.input_ids) {
     if (token < 0 || token >= setup_.model->vocab_size) {

@@ -96,7 +96,7 @@ Setup::Setup(const fs::path& folder, const EngineSettings& settings)
       page_size(check_range("page_size", settings.page_size, 1, kMaxPageSize)),
       chunk_rows(resolve_chunk_rows(settings.chunked_prefill_size)),
       context_length(check_range("context_length (at most the model's max_position_embeddings)",
-                                 settings.context_length.value_or(model->max_context), 1, model->max_context)),
+                                 settings.context_length.value_or(model->max_context), 1, model->longest_context())),
       pages(resolve_pages(*this, settings.max_total_tokens)),
       capture_enabled(settings.enable_return_indexer_topk && model->selecting_layers() > 0) {}
 

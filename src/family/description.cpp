@@ -35,6 +35,10 @@ ModelDescription::ModelDescription(const Json& config)
   require_text(config["hidden_act"], "silu");
 }
 
+int64_t ModelDescription::longest_context() const {
+  return std::max(max_context, static_cast<int64_t>(std::min<double>(rope.stretched_context, kMaxContext)));
+}
+
 int64_t ModelDescription::selecting_layers() const {
   return std::count_if(layers.begin(), layers.end(),
                        [](const LayerSpec& layer) { return layer.indexer != IndexerRole::none; });

@@ -61,6 +61,8 @@ struct ModelDescription {
   explicit ModelDescription(const Json& config);
   virtual ~ModelDescription() = default;
 
+  /// What context_length may be raised to. Qwen's users add YaRN and leave max_position_embeddings as it was.
+  [[nodiscard]] int64_t longest_context() const;
   [[nodiscard]] int64_t selecting_layers() const;
   [[nodiscard]] int64_t expert_layers() const;
 

@@ -38,6 +38,7 @@ void apply_yarn(const Json& scaling, double theta, double factor, double origina
   const double mscale_all = scaling["mscale_all_dim"].number_or(0, 0, 100);
   const double amplitude = mscale > 0 && mscale_all > 0 ? gain(mscale) / gain(mscale_all) : gain(1);
   rope.amplitude = static_cast<float>(scaling["attention_factor"].number_or(amplitude, 0, 100));
+  rope.stretched_context = original * factor;
   rope.latent_softmax_gain = gain(mscale_all) * gain(mscale_all);
 }
 

@@ -12,6 +12,7 @@ enum class RopePairing : uint8_t { neighbours, halves };
 struct RopeSpec {
   std::vector<float> frequencies;  ///< one per pair
   float amplitude = 1;             ///< multiplies cos and sin
+  double stretched_context = 0;    ///< the positions that YaRN's scaling is meant for
   double latent_softmax_gain = 1;  ///< YaRN's factor on DeepSeek's softmax scale
 };
 

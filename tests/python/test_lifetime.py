@@ -12,7 +12,7 @@ from contextlib import contextmanager
 import pytest
 from support import V32, all_pages_free, greedy, load, random_ids, refused, repeatable
 
-from fulmen.engine import _FairLock
+from fulmen.stepper import _FairLock
 
 
 @pytest.fixture
@@ -177,3 +177,9 @@ def test_a_forked_child_can_use_its_parents_engine(engine):
 def test_results_outlive_their_engine():
     result = load(V32).forward([1, 2, 3])
     assert result.logits.tobytes() == load(V32).forward([1, 2, 3]).logits.tobytes()
+
+
+def test_a_bad_streamed_request_fails_at_the_call(engine):
+    with refused("top_p is 2"):
+        engine.generate(["abc", "de"], [greedy(4), {"top_p": 2}], stream=True)
+    assert all_pages_free(engine)

@@ -329,3 +329,9 @@ def test_nan_index_scores_are_counted_and_warned_about(weights):
         result = engine.forward([1, 2, 3])
     assert engine.stats.nan_scores == 6
     assert (result.indexer_topk[:, 0] == -1).all()
+
+
+def test_yarn_lets_the_context_be_raised_past_max_position_embeddings(tmp_path):
+    folder = copy_model(V32, tmp_path, max_position_embeddings=64)  # its YaRN stretches 4096 positions 256 times
+    assert load(folder).info.context_length == 64
+    assert load(folder, context_length=2**20).info.context_length == 2**20

@@ -1,0 +1,100 @@
+"""Lets several callers and threads share one C++ engine: whoever needs a token runs a step for all."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+from fulmen import _core
+from fulmen._core import Error
+from fulmen.generation import Generation
+from fulmen.tokenizer import Tokenizer
+
+Request = tuple[dict[str, Any], Mapping[str, Any]]  # options, then sampling parameters
+PrefillCallback = Callable[[int, int], None]
+
+
+class _FairLock:
+    """Re-entrant. A waiting thread holds the door, so one that steps in a loop cannot take the lock straight back."""
+
+    def __init__(self) -> None:
+        self._door = threading.RLock()
+        self._lock = threading.RLock()
+
+    def __enter__(self) -> None:
+        with nullcontext() if self._lock._is_owned() else self._door:  # type: ignore[attr-defined]
+            self._lock.acquire()
+
+    def __exit__(self, *exception: object) -> None:
+        self._lock.release()
+
+
+class Stepper:
+    def __init__(self, core: _core.Engine) -> None:
+        self.lock = _FairLock()
+        self._core = core
+        self._active: list[Generation] = []
+        self._changed: set[Generation] = set()
+        self._unwanted: list[Generation] = []
+        self._stepping = False
+
+    @contextmanager
+    def submitted(self, requests: list[Request], tokenizer: Tokenizer | None) -> Iterator[list[Generation]]:
+        """Whatever ends the block, the requests' pages are freed."""
+        generations: list[Generation] = []
+        try:
+            with self.lock:
+                for options, params in requests:
+                    generations.append(Generation(self._core, tokenizer, options, params))
+                self._active += generations
+            yield generations
+        finally:
+            with self.lock:
+                self._unwanted += generations
+                self._close_unwanted()
+
+    def _close_unwanted(self) -> None:
+        """The garbage collector or a signal handler may end a stream inside a step, which still needs its request."""
+        if self._stepping or not self._unwanted:
+            return
+        unwanted, self._unwanted = self._unwanted, []
+        for generation in unwanted:
+            generation.close()
+        self._changed.difference_update(unwanted)
+        self._active = [generation for generation in self._active if not generation.finished]
+
+    def run(self, generations: list[Generation], on_prefill: PrefillCallback | None) -> Iterator[int]:
+        """Steps until all have finished, and yields the index of each one that changes."""
+        total = sum(generation.prompt_tokens for generation in generations)
+        reported, running = 0, True
+        while running:
+            with self.lock:
+                if self._changed.isdisjoint(generations):
+                    self._step()
+                changed = [index for index, generation in enumerate(generations) if generation in self._changed]
+                self._changed.difference_update(generations)
+                running = not all(generation.finished for generation in generations)
+                done = sum(min(generation.computed_tokens, generation.prompt_tokens) for generation in generations)
+            if on_prefill is not None and done > reported:
+                on_prefill(reported := done, total)
+            yield from changed
+
+    def _step(self) -> None:
+        """A step serves every caller's requests, and a stop string must end one before the next step."""
+        if self._stepping:
+            raise Error("the engine is in the middle of a step, so a signal handler cannot use it")
+        nan_scores = self._core.stats.nan_scores
+        try:
+            self._stepping = True
+            try:
+                self._core.step()
+            finally:
+                self._changed.update(generation for generation in self._active if generation.update())
+        finally:
+            self._stepping = False
+            self._close_unwanted()
+        if fresh := self._core.stats.nan_scores - nan_scores:
+            warnings.warn(f"{fresh} indexer scores were NaN and were not selected", RuntimeWarning, stacklevel=4)
