@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(fulmen VERSION 0.1.0 LANGUAGES CXX)
 
 option(FULMEN_ENGINE "Build fulmen::engine, which needs nlohmann-json" ON)
-option(FULMEN_PYTHON "Build the Python extension" ${SKBUILD})
+option(FULMEN_PYTHON "Build the Python extension" OFF)
 option(FULMEN_TESTS "Build the C++ tests and benchmarks" OFF)
 option(FULMEN_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(FULMEN_WERROR "Treat warnings as errors" OFF)

@@ -127,6 +127,7 @@ def main() -> None:
     parser.add_argument("--context", type=int, default=4096)
     parser.add_argument("--index-topk", type=int, nargs="+", default=[1024, 512])
     arguments = parser.parse_args()
+    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
 
     dense = fulmen.Engine(arguments.model)
     texts = [topics["specialnames"], *map(read_text, arguments.text)]

@@ -9,7 +9,7 @@ clang_tidy() {
   # Taken from the build, which leaves out other architectures' kernels.
   "$python" -c 'import json, os
 for unit in json.load(open("build/lint/compile_commands.json")):
-    print(os.path.relpath(unit["file"]))' | grep -E '^(src|bindings|tests/cpp/kernels)/' |
+    print(os.path.relpath(unit["file"]))' | grep -E '^(src|bindings|tests/cpp)/' |
     xargs -n 1 -P "$(getconf _NPROCESSORS_ONLN)" clang-tidy -p build/lint --quiet
 }
 

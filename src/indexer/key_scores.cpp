@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <limits>
 #include <utility>
 
@@ -186,17 +187,29 @@ void KeyScores::scan(const SelectTask& task, std::span<const int32_t> ends, Sele
   }
 }
 
-void KeyScores::exact_batch(int64_t track, std::span<const int32_t> positions, double* scores) {
+/// A run of identical keys, the usual cause of many ties, is scored once.
+void KeyScores::exact_positions(int64_t track, std::span<const int32_t> positions, double* scores) {
   const RowPages pages(params_.keys.pages, params_.table, track / params_.groups());
-  if (positions.size() < kExactKeys) std::fill_n(exact_keys_, int64_t{dim_} * kExactKeys, 0.0);
-  for (int64_t i = 0; i < std::ssize(positions); ++i) {
-    const auto place = pages.locate(positions[i]);
-    decode_key(params_.keys.dtype, layout_.values(place), layout_.scales(place), dim_, exact_key_);
-    for (int64_t d = 0; d < dim_; ++d) exact_keys_[d * kExactKeys + i] = exact_key_[d];
+  const auto same_key = [&](RowPages::Place a, RowPages::Place b) {
+    return std::memcmp(layout_.values(a), layout_.values(b), layout_.bytes.values) == 0 &&
+           std::memcmp(layout_.scales(a), layout_.scales(b), layout_.bytes.scales) == 0;
+  };
+  for (std::size_t next = 0; next < positions.size();) {
+    std::array<std::size_t, kExactKeys + 1> starts = {next};
+    int runs = 0;
+    for (; runs < kExactKeys && next < positions.size(); starts[++runs] = next) {
+      const auto place = pages.locate(positions[next++]);
+      while (next < positions.size() && same_key(place, pages.locate(positions[next]))) ++next;
+      decode_key(params_.keys.dtype, layout_.values(place), layout_.scales(place), dim_, exact_key_);
+      for (int64_t d = 0; d < dim_; ++d) exact_keys_[d * kExactKeys + runs] = exact_key_[d];
+    }
+    for (int64_t d = 0; runs < kExactKeys && d < dim_; ++d) {
+      std::fill_n(exact_keys_ + d * kExactKeys + runs, kExactKeys - runs, 0.0);
+    }
+    std::array<double, kExactKeys> results{};
+    ops_.exact_scores(exact_query_, weights(track), heads_, dim_, params_.block_size == 0, exact_keys_, results.data());
+    for (int run = 0; run < runs; ++run) std::fill(scores + starts[run], scores + starts[run + 1], results[run]);
   }
-  std::array<double, kExactKeys> all{};
-  ops_.exact_scores(exact_query_, weights(track), heads_, dim_, params_.block_size == 0, exact_keys_, all.data());
-  std::copy_n(all.begin(), positions.size(), scores);
 }
 
 double KeyScores::exact_block(int64_t track, int64_t block) {
@@ -207,7 +220,7 @@ double KeyScores::exact_block(int64_t track, int64_t block) {
   for (int64_t first = block * params_.block_size; first < end; first += kExactKeys) {
     const auto count = static_cast<std::size_t>(std::min<int64_t>(kExactKeys, end - first));
     for (std::size_t i = 0; i < count; ++i) positions[i] = static_cast<int32_t>(first + i);
-    exact_batch(track, std::span(positions).first(count), dots.data());
+    exact_positions(track, std::span(positions).first(count), dots.data());
     for (const double dot : std::span(dots).first(count)) best = std::isnan(dot) ? dot : std::max(best, dot);
   }
   return best;
@@ -225,9 +238,7 @@ void KeyScores::exact(int64_t track, std::span<const int32_t> positions, double*
   if (params_.block_size > 0) {
     for (std::size_t i = 0; i < positions.size(); ++i) scores[i] = exact_block(track, positions[i]);
   } else {
-    for (std::size_t i = 0; i < positions.size(); i += kExactKeys) {
-      exact_batch(track, positions.subspan(i, std::min<std::size_t>(kExactKeys, positions.size() - i)), scores + i);
-    }
+    exact_positions(track, positions, scores);
   }
   if (std::isnan(unit)) return;
   for (double& score : std::span(scores, positions.size())) score *= unit;

@@ -43,7 +43,7 @@ class KeyScores {
   void find_keys(const RowPages& pages, int64_t first, int64_t end, KeyRows& keys) const;
   Tier pack_panel(const KeyRows& keys, Tier wanted);
   int pool_blocks(Track& state, int64_t first, int count, Brackets& brackets) const;
-  void exact_batch(int64_t track, std::span<const int32_t> positions, double* scores);
+  void exact_positions(int64_t track, std::span<const int32_t> positions, double* scores);
   double exact_block(int64_t track, int64_t block);
   [[nodiscard]] const float* query_head(int64_t track, int64_t head) const;
   [[nodiscard]] const float* weights(int64_t track) const;

@@ -41,7 +41,7 @@ def _shapes(rows: int | None, keys: list[int] | None) -> list[tuple[int, int]]:
 
 
 def _print_table(cpu: str, results: list[dict[str, Any]]) -> None:
-    console = Console(highlight=False, markup=False)
+    console = Console(highlight=False, markup=False, width=100)
     first = results[0]
     console.print(f"{cpu}, {first['threads']} threads")
     console.print(f"select, top-k included: {first['heads']} heads x {first['dim']}, k = {first['k']}")
@@ -57,7 +57,7 @@ def _print_table(cpu: str, results: list[dict[str, Any]]) -> None:
         "share\nof peak",
         "scratch\nMiB",
     ):
-        table.add_column(title, justify="left" if title in ("path", "dtype", "scores") else "right", overflow="fold")
+        table.add_column(title, justify="left" if title in ("path", "dtype", "scores") else "right", no_wrap=True)
     for result in results:
         table.add_row(
             result["isa"],

@@ -6,6 +6,7 @@ import argparse
 import platform
 import textwrap
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 
@@ -44,9 +45,10 @@ def python_reference() -> str:
 
 
 def _load(arguments: argparse.Namespace, console: Console) -> Engine:
-    settings = engine_settings(arguments) | {"enable_return_indexer_topk": True}
+    settings: dict[str, Any] = engine_settings(arguments) | {"enable_return_indexer_topk": True}
+    sparse: dict[str, Any] = {"index_topk": INDEX_TOPK} | settings
     try:
-        return Engine(arguments.model or MODEL, **{"index_topk": INDEX_TOPK, **settings})
+        return Engine(arguments.model or MODEL, **sparse)
     except HubUnreachableError as error:
         if arguments.model:
             raise

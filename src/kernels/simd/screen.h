@@ -49,7 +49,7 @@ struct PanelScoring {
   }
 
   template <int Heads>
-  void tile(int64_t head) const {
+  [[gnu::noinline]] void tile(int64_t head) const {  // inlined, it spills
     uint64_t used = 0;
     FULMEN_UNROLL for (int h = 0; h < Heads; ++h) used |= query.used_blocks[head + h];
     if (next != nullptr) prefetch_share(head, Heads);

@@ -54,8 +54,9 @@ struct Fp8Screen {
 
   /// Marks of kLanes keys, a byte for each place in a word.
   struct Marks {
-    U8 rounded = {};  ///< counts the codes that may have lost a fraction
-    U8 largest = {};  ///< the largest magnitude code
+    U8 rounded = {};   ///< counts the codes that may have lost a fraction
+    U8 largest = {};   ///< the largest magnitude code
+    U32 squares = {};  ///< of the packed values over 8, rounded down, so that a block's sum fits
   };
 
   /// Packs one block. With Lowered, each key's exponents first fall by its byte in `drop`.
@@ -75,8 +76,12 @@ struct Fp8Screen {
         // Nonzero and below 0.5, as one unsigned comparison.
         marks.rounded = magnitudes - 1 < drop + 0x2F ? marks.rounded + 1 : marks.rounded;
         const U16 codes = as<U16>(words[j]);
-        store(target + (2 * j) * kPanelKeys * 4, widen(codes << 8, (as<U16>(lowered) >> 3) & 15));
-        store(target + (2 * j + 1) * kPanelKeys * 4, widen(codes, as<U16>(lowered) >> 11));
+        const I16 even = widen(codes << 8, (as<U16>(lowered) >> 3) & 15);
+        const I16 odd = widen(codes, as<U16>(lowered) >> 11);
+        store(target + (2 * j) * kPanelKeys * 4, even);
+        store(target + (2 * j + 1) * kPanelKeys * 4, odd);
+        marks.squares =
+            add(add(marks.squares, as<U32>(even >> 3), as<U32>(even >> 3)), as<U32>(odd >> 3), as<U32>(odd >> 3));
       }
     }
     return marks;
@@ -91,7 +96,7 @@ struct Fp8Screen {
 
   static int pack_keys(const KeyRows& keys, KeyPanel& panel) {
     const int64_t blocks = ceil_div(keys.dim, kFp8Block);
-    const auto norm = splat<F32>(kLargestKey * kSlack * std::sqrt(static_cast<float>(keys.dim)));
+    const float root_dim = std::sqrt(static_cast<float>(keys.dim));
     int unfit_keys = 0;
     for (int64_t key = 0; key < kPanelKeys; key += kLanes) {
       U32 top = {};
@@ -101,6 +106,7 @@ struct Fp8Screen {
       }
       I32 unfit = top >= uint32_t{kInfinityBits};  // negative, infinite or NaN
       U32 rounded = {};
+      F32 squares = {};
       for (int64_t block = 0; block < blocks; ++block) {
         Marks marks;
         if (blocks == 1) {
@@ -112,10 +118,12 @@ struct Fp8Screen {
           const U32 drop = gap >> 23 < 16 ? gap >> 23 : splat<U32>(16U);
           marks = pack_block<true>(keys, key, block * kFp8Block, as<U8>(drop * 0x08080808U), panel);
         }
+        squares += to_float(as<I32>(marks.squares));
         rounded += (as<U32>(marks.rounded) * 0x01010101U) >> 24;
         unfit |= ((as<U32>(marks.largest) + 0x01010101U) & 0x80808080U) != 0;  // the NaN code
       }
       const F32 residue = sqrt(to_float(as<I32>(rounded))) * kSlack;
+      const F32 norm = (sqrt(squares) + root_dim) * (8 * kSlack);
       unfit_keys += describe_keys(panel, key, as<F32>(top) / kKeyFactor, residue, norm, unfit);
     }
     return unfit_keys;

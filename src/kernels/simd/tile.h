@@ -23,8 +23,9 @@ FULMEN_INLINE void broadcast_tile(typename Operation::Sum (&sums)[Rows][Vectors]
   for (const auto* end = words + steps; words != end; ++words, vectors += vector_stride) {
     Vector loaded[Vectors];
     FULMEN_UNROLL for (int v = 0; v < Vectors; ++v) {
-      loaded[v] = load<Vector>(vectors + v * kWidth);
-      hide_value(loaded[v]);  // or GCC loads it again for each row of a short tile
+      auto vector = load<Vector>(vectors + v * kWidth);
+      if constexpr (Rows > 1 && Rows < kTileRows) hide_value(vector);  // or GCC loads it again for each row
+      loaded[v] = vector;
     }
     FULMEN_UNROLL for (int r = 0; r < Rows; ++r) {
       const auto word = splat<Vector>(load<typename Operation::Word>(words + r * word_stride));
