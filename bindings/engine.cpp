@@ -20,7 +20,7 @@ using namespace nb::literals;
 template <class T>
 void read_value(std::string_view name, nb::handle object, T& value) {
   if (nb::isinstance<nb::bool_>(object) != std::is_same_v<T, bool> || !nb::try_cast(object, value)) {
-    const char* kind = std::is_same_v<T, double> ? "a number" : "a whole number that fits in 64 bits";
+    const char* kind = std::is_same_v<T, double> ? "a number" : "a whole number that fits in a signed 64-bit integer";
     fail(name, " is ", nb::repr(object).c_str(), "; it must be ", std::is_same_v<T, bool> ? "True or False" : kind);
   }
 }
@@ -143,7 +143,7 @@ void bind_info(nb::module_& module) {
       .def_ro("max_total_tokens", &EngineInfo::max_total_tokens)
       .def_ro("bytes_per_token", &EngineInfo::bytes_per_token)
       .def_ro("indexer_bytes_per_token", &EngineInfo::indexer_bytes_per_token)
-      .def_ro("indexer_layers", &EngineInfo::indexer_layers)
+      .def_ro("selecting_layers", &EngineInfo::selecting_layers)
       .def_ro("index_topk", &EngineInfo::index_topk)
       .def_ro("index_keep_first", &EngineInfo::index_keep_first)
       .def_ro("index_window", &EngineInfo::index_window)

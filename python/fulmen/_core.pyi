@@ -169,7 +169,7 @@ class EngineInfo:
     max_total_tokens: int
     bytes_per_token: int
     indexer_bytes_per_token: int
-    indexer_layers: int
+    selecting_layers: int
     index_topk: int
     index_keep_first: int
     index_window: int

@@ -50,7 +50,7 @@ class ChatTemplate:
             return _render_deepseek(checked, add_generation_prompt, variables)
         raise Error(
             f"the model in {str(self._folder)!r} has no chat template; "
-            "give it a plain prompt, or put a chat_template.jinja in that folder"
+            "put a chat_template.jinja in that folder, or generate from a plain prompt"
         )
 
     @cached_property

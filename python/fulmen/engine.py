@@ -21,6 +21,9 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
+_LEAST_PREFIX = 65_536
+_CUT_MARGIN = 256  # cutting a word can add tokens
+
 Sampling = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
 
 
@@ -73,9 +76,26 @@ class Engine:
         with self._stepper.lock:
             return self._core.stats
 
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """Tokenises a prompt. One far past the context is refused from its beginning alone."""
+        self.check_length(text)
+        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def check_length(self, text: str) -> None:
+        """Tokenising takes some 200 bytes a character, so a long text is first tried in growing prefixes."""
+        limit = min(self.info.context_length, self.info.max_total_tokens)
+        size = max(limit, _LEAST_PREFIX)
+        while 2 * size < len(text):
+            if (count := len(self.tokenizer.encode(text[:size]))) > limit + _CUT_MARGIN:
+                raise Error(
+                    f"the prompt has {len(text):,} characters, and its first {size:,} are already {count:,} tokens; "
+                    f"context_length and max_total_tokens allow {limit}, so shorten the prompt"
+                )
+            size *= 2
+
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> list[int]:
         """The `input_ids` that ask for the assistant's next message."""
-        return self.tokenizer.encode(self.chat_template.render(messages, **variables), add_special_tokens=False)
+        return self.encode(self.chat_template.render(messages, **variables), add_special_tokens=False)
 
     def generate(
         self,
@@ -123,7 +143,7 @@ class Engine:
         info = self.info
         rows = len(input_ids)
         shapes = {
-            "indexer_topk": (rows, info.indexer_layers, info.index_topk),
+            "indexer_topk": (rows, info.selecting_layers, info.index_topk),
             "routed_experts": (rows, info.expert_layers, info.experts_per_token),
         }
         options = {
@@ -161,7 +181,7 @@ class Engine:
         for text in texts:
             if not isinstance(text, str):
                 raise Error(f"a prompt must be a string, not {type(text).__name__}; pass token ids as input_ids")
-        return [self.tokenizer.encode(text) for text in texts], is_batch
+        return [self.encode(text) for text in texts], is_batch
 
     @staticmethod
     def _per_prompt(sampling: Any, count: int) -> Sequence[Mapping[str, Any]]:

@@ -99,7 +99,7 @@ class Generation:
             meta["e2e_latency"] = self._seconds
             if self._options["return_indexer_topk"] and self._core.info.captures_indexer_topk:
                 meta["indexer_topk"] = base64.b64encode(self._output.indexer_topk.data).decode("ascii")
-                meta["indexer_topk_num_layers"] = self._core.info.indexer_layers
+                meta["indexer_topk_num_layers"] = self._core.info.selecting_layers
         return {"text": self._text.text if self._text else "", "output_ids": list(self.output_ids), "meta_info": meta}
 
     def _finish_reason(self) -> dict[str, Any] | None:

@@ -112,7 +112,7 @@ EngineInfo Setup::info(const Context& context) const {
           .max_total_tokens = pages * page_size,
           .bytes_per_token = layout.bytes_per_token,
           .indexer_bytes_per_token = layout.indexer_bytes_per_token,
-          .indexer_layers = model->selecting_layers(),
+          .selecting_layers = model->selecting_layers(),
           .index_topk = model->indexer.topk,
           .index_keep_first = model->indexer.keep_first,
           .index_window = model->indexer.keep_last,

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 from support import CHECKPOINTS, GLM, greedy, indexer, load, repeatable
@@ -166,3 +167,16 @@ def test_the_demo_without_a_network_says_so_and_runs_an_untrained_model(tmp_path
     out, _ = run("demo", **offline)
     for text in ("No network", "UNTRAINED", "Answer", "Cache", "Speed", "Passages"):
         assert text in out
+
+
+def test_the_demo_keeps_a_sparse_models_own_k():
+    out, _ = run("demo", "--model", GLM, "--document", "-", "--question", "Why?", stdin=b"Some words in a row. " * 20)
+    assert "top-32 attention" in out
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_a_full_disk_is_reported():
+    with Path("/dev/full").open("w") as full:
+        result = subprocess.run([*COMMAND, *GENERATE, "--prompt", "a"], stdout=full, stderr=subprocess.PIPE, text=True)
+    assert result.returncode == 1
+    assert result.stderr.endswith("No space left on device\n")

@@ -67,7 +67,7 @@ def test_a_trained_model_matches_transformers():
 
 def test_a_dense_model_has_no_indexer(llama):
     engine = load(llama)
-    assert (engine.info.indexer_layers, engine.info.indexer_bytes_per_token) == (0, 0)
+    assert (engine.info.selecting_layers, engine.info.indexer_bytes_per_token) == (0, 0)
     reply = engine.generate(input_ids=[1, 2], sampling_params=greedy(2), return_indexer_topk=True)
     assert "indexer_topk" not in reply["meta_info"]
     with refused("index_window", "index_topk"):

@@ -81,8 +81,8 @@ def test_fp32_mode_reproduces_the_reference(folder, isa, monkeypatch):
     result = engine.forward(np.concatenate([prompt, expected["greedy"][:-1]]))
     assert_allclose(result.logits[: len(prompt)], expected["logits"], rtol=0, atol=1e-3)
     assert_allclose(result.logits[len(prompt) - 1 :], expected["greedy_logits"], rtol=0, atol=1e-3)
-    assert engine.info.indexer_layers == sum(name.startswith("selected.") for name in expected)
-    for layer in range(engine.info.indexer_layers):
+    assert engine.info.selecting_layers == sum(name.startswith("selected.") for name in expected)
+    for layer in range(engine.info.selecting_layers):
         assert_array_equal(result.indexer_topk[: len(prompt), layer], expected[f"selected.{layer}"])
     text = json.loads((folder / "reference.json").read_bytes())["prompt"]
     assert engine.generate(text, greedy(16))["output_ids"] == expected["greedy"].tolist()

@@ -183,3 +183,8 @@ def test_a_bad_streamed_request_fails_at_the_call(engine):
     with refused("top_p is 2"):
         engine.generate(["abc", "de"], [greedy(4), {"top_p": 2}], stream=True)
     assert all_pages_free(engine)
+
+
+def test_a_huge_prompt_is_refused_from_its_beginning(engine):
+    with refused("10,000,000 characters", "first 65,536", "allow 128"):
+        engine.generate("a" * 10_000_000)

@@ -37,7 +37,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("\nfulmen: interrupted", file=sys.stderr)
         return 130
-    except BrokenPipeError:
+    except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would fail again
-        return 141
+        if isinstance(error, BrokenPipeError):
+            return 141
+        print(f"fulmen: error: {error}", file=sys.stderr)
+        return 1
     return 0

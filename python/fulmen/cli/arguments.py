@@ -11,7 +11,7 @@ from fulmen._core import describe_settings
 def integer(text: str) -> int:
     value = int(text)
     if abs(value) >= 2**63:
-        raise argparse.ArgumentTypeError(f"{text} does not fit in 64 bits")
+        raise argparse.ArgumentTypeError(f"{text} does not fit in a signed 64-bit integer")
     return value
 
 

@@ -15,7 +15,7 @@ from fulmen.cli.arguments import add_engine_settings, engine_settings
 from fulmen.cli.passages import Passage, PassageFinder
 from fulmen.cli.terminal import describe, printable, run_generation
 from fulmen.engine import Engine
-from fulmen.hub import HubUnreachableError
+from fulmen.hub import HubUnreachableError, resolve_model
 from fulmen.textfile import read_text
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -27,7 +27,9 @@ _DOCUMENT_CHARACTERS = 18_500
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", help=f"a folder or Hub name with a chat template (default: {MODEL})")
+    parser.add_argument(
+        "--model", help=f"a folder or Hub name with a chat template (default: {MODEL}, K = {INDEX_TOPK})"
+    )
     parser.add_argument("--document", metavar="FILE", help="your own text (default: part of the Python reference)")
     parser.add_argument("--question", metavar="TEXT", help="your own question")
     add_engine_settings(parser)
@@ -44,38 +46,46 @@ def python_reference() -> str:
     return text[: text.rfind("\n\n", 0, _DOCUMENT_CHARACTERS)]
 
 
-def _load(arguments: argparse.Namespace, console: Console) -> Engine:
-    settings: dict[str, Any] = engine_settings(arguments) | {"enable_return_indexer_topk": True}
-    sparse: dict[str, Any] = {"index_topk": INDEX_TOPK} | settings
+def _find_model(name: str | None, console: Console) -> str | Path:
+    if name is not None:
+        return name
     try:
-        return Engine(arguments.model or MODEL, **sparse)
-    except HubUnreachableError as error:
-        if arguments.model:
-            raise
-        console.print(f"No network: {error}", style="yellow")
+        return resolve_model(MODEL)
+    except Error as error:  # a proxy may refuse where a dead network would not answer
+        console.print(
+            f"{'No network' if isinstance(error, HubUnreachableError) else 'No download'}: {error}", style="yellow"
+        )
         console.print(
             "Running the bundled tiny DeepSeek V3.2 checkpoint instead. It is UNTRAINED (random weights), so its "
             "answer and its passages mean nothing; the kernels and caches are the real ones.\n",
             style="bold yellow",
         )
-        return Engine(TINY_MODEL, **settings)
+        return TINY_MODEL
+
+
+def _load(model: str | Path, given: dict[str, Any]) -> Engine:
+    """A model with an indexer keeps its own K."""
+    plain = Engine(model)
+    settings: dict[str, Any] = {"index_topk": plain.info.index_topk or INDEX_TOPK, "enable_return_indexer_topk": True}
+    return Engine(plain.folder, **settings | given)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if arguments.document and not arguments.question:
+    if arguments.document is not None and not arguments.question:
         raise Error("--document needs a --question about it")
-    document = read_text(arguments.document).strip() if arguments.document else python_reference()
+    document = python_reference() if arguments.document is None else read_text(arguments.document).strip()
     if not document:
         raise Error(f"{arguments.document} is empty; give a file with some text")
     title = arguments.document or f"the Python {platform.python_version()} reference on {', '.join(_TOPICS)}"
     question = arguments.question or QUESTION
     console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
-    engine = _load(arguments, console)
+    engine = _load(_find_model(arguments.model, console), engine_settings(arguments))
     untrained = engine.folder == TINY_MODEL
 
     prompt = f"{document}\n\nAnswer in one sentence, using the document above. {question}"
     if not untrained:
         prompt = engine.chat_template.render([{"role": "user", "content": prompt}])
+    engine.check_length(prompt)
     input_ids, offsets = engine.tokenizer.encode_with_offsets(prompt, add_special_tokens=False)
     start = max(prompt.find(document), 0)
     finder = PassageFinder(prompt, range(start, start + len(document)), offsets)
@@ -109,7 +119,11 @@ def _print_passages(console: Console, passages: list[Passage], prompt_tokens: in
     if prompt_tokens <= index_topk:
         console.print(f"\nThe indexer chose every passage: the whole prompt fits in its {index_topk:,} positions.")
         return
-    console.print(f"\nPassages that the indexer turned to for the answer (each layer picks {index_topk:,} positions):")
+    if not passages:
+        console.print("\nThe document is too short to show passages from.")
+        return
+    verb = "turned to" if passages[0].answering > passages[0].reading else "chose most"
+    console.print(f"\nPassages that the indexer {verb} for the answer (each layer picks {index_topk:,} positions):")
     for passage in passages:
         console.print(
             f"  {prompt_tokens - passage.first_token:,} tokens back, chosen by {passage.answering:.0%} of layers "

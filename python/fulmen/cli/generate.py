@@ -65,7 +65,7 @@ def run(arguments: argparse.Namespace) -> None:
         system = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
         input_ids = engine.encode_chat([*system, {"role": "user", "content": text}])
     else:
-        input_ids = engine.tokenizer.encode(text)
+        input_ids = engine.encode(text)
     result = run_generation(
         engine,
         echo=not arguments.json,

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 from fulmen._core import EngineInfo
 
-_SENTENCE = re.compile(r"\S.*?(?:[.!?](?=\s)|(?=\n\s*\n)|$)", re.DOTALL)
+# Up to a full stop (CJK ones too) or a blank line; text with neither is cut every 300 characters.
+_SENTENCE = re.compile(r"\S.{0,299}?(?:[.!?](?=\s)|[\u3002\uff01\uff1f]|(?=\n\s*\n)|$)|\S.{0,299}", re.DOTALL)
 _LEAST_TOKENS = 8  # headings and fragments say little
 _READING_ROWS = 96
 
@@ -28,6 +29,7 @@ class PassageFinder:
     """Finds the sentences whose selection rose most from the document's last tokens to the answer.
 
     The plain count would only show the latest sentences, which are selected whatever the question.
+    It is used only if nothing rose.
     """
 
     def __init__(self, prompt: str, document: range, offsets: list[tuple[int, int]]) -> None:
@@ -43,9 +45,11 @@ class PassageFinder:
 
         tokens = len(self._token_ends)
         rows = np.frombuffer(base64.b64decode(indexer_topk), np.int32).reshape(
-            -1, info.indexer_layers * info.index_topk
+            -1, info.selecting_layers * info.index_topk
         )
-        shares = np.array([np.bincount(row[row >= 0], minlength=tokens)[:tokens] for row in rows]) / info.indexer_layers
+        shares = (
+            np.array([np.bincount(row[row >= 0], minlength=tokens)[:tokens] for row in rows]) / info.selecting_layers
+        )
         reading, answering = shares[: self._reading_rows].max(0), shares[tokens - 1 - self.first_row :].max(0)
         passages = []
         for sentence in _SENTENCE.finditer(self._prompt, self._document.start, self._document.stop):
@@ -53,4 +57,7 @@ class PassageFinder:
             end = bisect.bisect_left(self._token_ends, sentence.end()) + 1
             if end - first >= _LEAST_TOKENS and end <= self.first_row:
                 passages.append(Passage(sentence[0], first, answering[first:end].mean(), reading[first:end].mean()))
-        return sorted(passages, key=lambda passage: passage.reading - passage.answering)[:count]
+        risen = [passage for passage in passages if passage.answering > passage.reading]
+        if not risen:
+            return sorted(passages, key=lambda passage: -passage.answering)[:count]
+        return sorted(risen, key=lambda passage: passage.reading - passage.answering)[:count]

@@ -26,7 +26,7 @@ def printable(text: str) -> str:
 
 def describe(info: EngineInfo) -> str:
     attention = "dense attention"
-    if info.indexer_layers:
+    if info.selecting_layers:
         attention = f"top-{info.index_topk} attention, {info.indexer_kv_dtype} indexer cache"
     return (
         f"{info.model_type}: {attention}, {info.kv_cache_dtype} attention cache, {info.dtype} activations; "

@@ -84,7 +84,9 @@ bool pack_query(const QueryRow& query, PackedQuery& packed) {
     const float factor = power_of_two(std::clamp(Type::query_exponent(head, query.dim, query.largest[h]), -126, 126));
     const PackedHead packed_head = pack_head<Type>(head, factor, h, packed);
     const double weight = query.largest[h] == 0 ? 0.0 : query.weights[h] * query.unit / factor;
-    packed.weights[h] = static_cast<float>(weight);
+    // Only a head that adds exactly nothing gets the weight 0.
+    packed.weights[h] =
+        weight == 0 ? 0 : static_cast<float>(std::copysign(std::max<double>(std::abs(weight), FLT_MIN), weight));
     widest = {std::max(widest.norm, packed_head.norm), std::max(widest.residue, packed_head.residue)};
     weighted_norm += std::abs(weight) * packed_head.norm;
     weighted_residue += std::abs(weight) * packed_head.residue;

@@ -64,7 +64,7 @@ struct PanelScoring {
         const int64_t lane = key + v * kLanes;
         if (peaks != nullptr) {
           F32 peak = load<F32>(peaks + lane);
-          FULMEN_UNROLL for (int h = 0; h < Heads; ++h) peak = max(peak, dots[h][v]);
+          FULMEN_UNROLL for (int h = 0; h < Heads; ++h) peak = weights[h] == 0 ? peak : max(peak, dots[h][v]);
           store(peaks + lane, peak);
         }
         F32 sum = load<F32>(totals + lane);
@@ -111,7 +111,7 @@ void bracket(PackedQuery& query, const KeyPanel& panel, const KeyRows* next, flo
     F32 error = residue * query.residue_gain + norm * query.norm_gain;
     error += (magnitude(score) + error) * 0.0F;  // turns an overflow into NaN
     if (watching) {
-      // Where every head's dot product is surely negative, the score is exactly zero and needs no second look.
+      // Where every live head's dot product is surely negative, the score is exactly zero and needs no second look.
       const F32 dot_error = residue * query.dot_residue_gain + norm * query.dot_norm_gain;
       error = load<F32>(largest_dots + key) * scale + dot_error < 0 ? error * 0.0F : error;
     }

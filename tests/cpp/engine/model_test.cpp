@@ -30,10 +30,10 @@ TEST_P(Fp32Mode, ReproducesTheReference) {
   const std::span<const float> logits = output.logits;
   expect_near(logits.first(prompt.size() * info.vocab_size), read_reference<float>(name, "logits"), 1e-3F);
   expect_near(logits.last(16 * info.vocab_size), read_reference<float>(name, "greedy_logits"), 1e-3F);
-  for (int64_t layer = 0; layer < info.indexer_layers; ++layer) {
+  for (int64_t layer = 0; layer < info.selecting_layers; ++layer) {
     std::vector<int32_t> selected;
     for (int64_t row = 0; row < std::ssize(prompt); ++row) {
-      const auto first = output.choices.indexer_topk.begin() + (row * info.indexer_layers + layer) * info.index_topk;
+      const auto first = output.choices.indexer_topk.begin() + (row * info.selecting_layers + layer) * info.index_topk;
       selected.insert(selected.end(), first, first + info.index_topk);
     }
     EXPECT_EQ(selected, read_reference<int32_t>(name, concat("selected.", layer))) << "layer " << layer;

@@ -289,7 +289,10 @@ TEST_P(Select, DoesNotRescoreAPlateauOfZeros) {
   for (int i = 40; i < kCount; i += 80) scores[i] = 1;
   for (const KeyDtype dtype : kKeyDtypes) {
     const KeyCache cache = cache_of(keys_scoring(scores), dtype);
-    const SelectParams params = unit_query(cache.view(), kCount, 1024);
+    // A head of zeros and a head with no weight do not lift the plateau.
+    const Floats query = padded({{1}, {0}, {-1}});
+    const Floats weights = {1, 1, 0};
+    const SelectParams params = {query.data(), weights.data(), &kCount, 1, 3, cache.view(), {}, 1024};
     const Result result = run_select(context, params);
     EXPECT_TRUE(same_positions(result.positions, oracle::select(params).positions)) << name_of(dtype);
     EXPECT_LT(result.stats.rescored, kCount / 20) << name_of(dtype);
@@ -306,6 +309,20 @@ TEST_P(Select, ADotProductBarelyAboveZeroBeatsThePlateau) {
   const KeyCache cache = cache_of(padded(keys), KeyDtype::fp8);
   const SelectParams params = {query.data(), query.data(), &length, 1, 1, cache.view(), {}, 2};
   EXPECT_EQ(run_select(context, params).positions, (Ints{0, 500}));
+}
+
+TEST_P(Select, AVanishingWeightStillBeatsThePlateau) {
+  std::vector<Floats> keys(500, {-1, -1});
+  keys.push_back({-1, 1});
+  const Floats query = padded({{1, 0}, {0, 1}});
+  const Floats weights = {0x1p100F, 0x1p-100F};
+  const int32_t length = 501;
+  Context context = make_context(1);
+  for (const KeyDtype dtype : kKeyDtypes) {
+    const KeyCache cache = cache_of(padded(keys), dtype);
+    const SelectParams params = {query.data(), weights.data(), &length, 1, 2, cache.view(), {}, 2};
+    EXPECT_EQ(run_select(context, params).positions, (Ints{0, 500})) << name_of(dtype);
+  }
 }
 
 TEST_P(Select, SkipsOnlyTheZeroBlocksOfEachHead) {
