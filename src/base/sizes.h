@@ -33,4 +33,9 @@ inline int64_t check_range(std::string_view what, int64_t value, int64_t least, 
   return value;
 }
 
+/// Refuses NaN too.
+inline void check_number(std::string_view name, double value, double least, double most) {
+  if (!(value >= least && value <= most)) fail(name, " is ", value, "; it must be between ", least, " and ", most);
+}
+
 }  // namespace fulmen

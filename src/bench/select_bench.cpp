@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
-#include <numeric>
 #include <random>
 
 #include "base/names.h"
@@ -92,7 +91,7 @@ BenchResult bench_select(int threads, std::string_view isa, const BenchShape& sh
   check_range("bench: keys", shape.keys, 1, kMostElements / shape.dim);
   check_range("bench: k", shape.k, 1, kMaxIndex);
   check_range("bench: rows", shape.rows, 1, kMostElements / std::max(shape.heads * shape.dim, shape.k));
-  if (!(seconds >= 0 && seconds <= 3600)) fail("bench: seconds is ", seconds, "; it must be between 0 and 3600");
+  check_number("bench: seconds", seconds, 0, 3600);
 
   Context context(threads, isa);
   std::mt19937 random(1);

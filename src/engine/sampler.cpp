@@ -75,10 +75,6 @@ void apply_penalties(std::span<float> logits, const SamplingParams& params, std:
   }
 }
 
-void check_number(std::string_view name, double value, double least, double most) {
-  if (!(value >= least && value <= most)) fail(name, " is ", value, "; it must be between ", least, " and ", most);
-}
-
 }  // namespace
 
 void check_sampling(const SamplingParams& params, int64_t vocab_size) {
