@@ -113,6 +113,7 @@ void bind_info(nb::module_& module) {
       .def_ro("captures_indexer_topk", &EngineInfo::captures_indexer_topk)
       .def_ro("captures_routed_experts", &EngineInfo::captures_routed_experts)
       .def_ro("max_reply_bytes", &EngineInfo::max_reply_bytes)
+      .def_ro("eos_token_ids", &EngineInfo::eos_token_ids)
       .def_ro("summary", &EngineInfo::summary);
   nb::class_<EngineStats>(module, "EngineStats")
       .def_ro("nan_scores", &EngineStats::nan_scores)

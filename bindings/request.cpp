@@ -41,6 +41,30 @@ void read_value(std::string_view name, nb::handle object, std::string& text) {
   if (!nb::try_cast(object, text)) fail(name, " must be a string");
 }
 
+/// Whatever the callable raises ends only its own request, Ctrl-C excepted.
+void read_value(std::string_view name, nb::handle object, TokenConstraint& constraint) {
+  if (PyCallable_Check(object.ptr()) == 0) fail(name, " must be callable");
+  const std::shared_ptr<PyObject> callable(object.inc_ref().ptr(),
+                                           [](PyObject* held) { with_gil([&] { Py_DECREF(held); }); });
+  constraint = [callable](std::span<const int32_t> fresh) {
+    std::vector<uint8_t> mask;
+    with_gil([&] {
+      try {
+        // No nb::object may be alive while Python runs: a thread that is ended there would free it without the GIL.
+        PyObject* const tokens = nb::cast(std::vector(fresh.begin(), fresh.end())).release().ptr();
+        const nb::object result = nb::steal(PyObject_CallFunction(callable.get(), "(N)", tokens));
+        if (!result.is_valid()) throw nb::python_error();
+        const nb::bytes bits(result);
+        mask.assign(bits.c_str(), bits.c_str() + bits.size());
+      } catch (const nb::python_error& error) {
+        if (!error.matches(PyExc_Exception)) throw;
+        fail(nb::str(error.value()).c_str());
+      }
+    });
+    return mask;
+  };
+}
+
 /// JSON has only strings for keys.
 void read_value(std::string_view name, nb::handle object, std::map<int64_t, double>& biases) {
   if (!nb::isinstance<nb::dict>(object)) fail(name, " must map token ids to numbers");
@@ -51,7 +75,7 @@ void read_value(std::string_view name, nb::handle object, std::map<int64_t, doub
 }
 
 using Field = std::variant<bool*, std::string*, int64_t*, double*, std::optional<int64_t>*, std::vector<int64_t>*,
-                           std::vector<int32_t>*, std::optional<Trace>*, std::map<int64_t, double>*>;
+                           std::vector<int32_t>*, std::optional<Trace>*, std::map<int64_t, double>*, TokenConstraint*>;
 
 /// Sets fields from a dict; None keeps a default. `elsewhere` are valid names that the Python side has taken out.
 void read_fields(std::string_view what, const nb::dict& given,
@@ -112,6 +136,7 @@ Request read_request(const Fields& options, const Fields& sampling) {
                {"compact_capture", &request.compact_capture},
                {"replay", &request.replay},
                {"caller_stops", &request.caller_stops},
+               {"constraint", &request.constraint},
                {"cache_salt", &request.cache_salt},
                {"token_ids_logprob", &request.token_ids_logprob},
                {"return_routed_experts", &request.return_routed_experts},

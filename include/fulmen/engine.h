@@ -45,6 +45,7 @@ struct EngineInfo {
   std::string summary;               ///< the line that opens the log
   std::string device;                ///< "cpu", or as in "cuda:0"
   std::string experts_device;        ///< empty without routed experts
+  std::vector<std::int64_t> eos_token_ids = {};
 };
 
 struct EngineStats {

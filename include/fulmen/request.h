@@ -1,8 +1,10 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -33,9 +35,15 @@ struct Choices {
   std::vector<std::int32_t> routed_experts;  ///< [rows, layers, experts_per_token]; as in SGLang, 0 in dense layers
 };
 
+/// A grammar. It is given the reply's tokens that are new since its last call, none of which is ever taken back, and
+/// returns those that may come next: token t is bit t % 8 of byte t / 8. An empty mask allows all.
+using TokenConstraint = std::function<std::vector<std::uint8_t>(std::span<const std::int32_t> fresh)>;
+
 struct Request {
   std::vector<std::int64_t> input_ids;
   SamplingParams sampling;
+  /// Called inside Engine::step before each draw. If it throws a fulmen::Error, only this request is aborted.
+  TokenConstraint constraint;
   bool return_logprob = false;          ///< the next three need it
   std::int64_t logprob_start_len = -1;  ///< also score the prompt's tokens after this one; -1: none of them
   std::int64_t top_logprobs_num = 0;

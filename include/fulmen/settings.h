@@ -63,6 +63,11 @@ struct EngineSettings {
   std::string experts_device = "auto";
   bool disable_cuda_graph = false;
   std::string quantization = "auto";
+  // These concern text, so only the Python package reads them.
+  std::string tool_call_parser = "auto";
+  std::string reasoning_parser = "auto";
+  std::string chat_template;
+  std::string default_chat_template_kwargs;
 
   /// Sets one from text, such as "page-size" or "attention_config.indexer_kv_dtype". "attention_config" takes a JSON
   /// object, and leaves alone the keys that it does not name.

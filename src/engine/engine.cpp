@@ -287,6 +287,10 @@ class Engine::State {
     const int64_t count = std::ssize(logits) / vocab_size;
     const auto logit_rows = std::span(batch.logit_rows).subspan(micro_batch.next_logit_row);
     std::vector<RowOutcome> outcomes(count);
+    for (const int32_t row : logit_rows.first(count)) {
+      if (const auto [chunk, position] = micro_batch.locate(row); chunk.is_wanted())
+        chunk.sequence->consult_grammar(position);
+    }
     Executor* const idle = count == 1 ? pool_.get() : nullptr;  // the pool runs a lone task on this thread
     pool_->run(count, [&](int64_t i, int /*worker*/) {
       const auto [chunk, position] = micro_batch.locate(logit_rows[i]);

@@ -144,7 +144,33 @@ void apply_penalties(std::span<float> logits, const SamplingParams& params, std:
   }
 }
 
+void apply_mask(std::span<float> logits, std::span<const uint8_t> mask) {
+  const std::size_t covered = std::min(logits.size(), 8 * mask.size());
+  for (std::size_t first = 0; first < covered; first += 8) {
+    const unsigned bits = mask[first / 8];
+    for (std::size_t i = 0; bits != 0xFF && i < std::min<std::size_t>(8, covered - first); ++i) {
+      if ((bits >> i & 1) == 0) logits[first + i] = -kInfinity;
+    }
+  }
+  std::ranges::fill(logits.subspan(covered), -kInfinity);
+}
+
+void apply_bans(std::span<float> logits, const Permitted& permitted) {
+  const auto is_left = [&](const float& logit) {
+    return logit > -kInfinity && std::ranges::count(permitted.banned, &logit - logits.data()) == 0;
+  };
+  if (permitted.banned.empty() || (!permitted.mask.empty() && std::ranges::none_of(logits, is_left))) return;
+  for (const int64_t token : permitted.banned) {
+    if (token < std::ssize(logits)) logits[token] = -kInfinity;
+  }
+}
+
 }  // namespace
+
+bool allows_any(std::span<const uint8_t> mask, int64_t vocab_size) {
+  const auto first = std::ranges::find_if(mask, [](uint8_t bits) { return bits != 0; });
+  return mask.empty() || (first != mask.end() && 8 * (first - mask.begin()) + std::countr_zero(*first) < vocab_size);
+}
 
 void check_sampling(const SamplingParams& params, int64_t vocab_size) {
   check_range("max_new_tokens", params.max_new_tokens, 0, kMaxIndex);
@@ -165,12 +191,11 @@ void check_sampling(const SamplingParams& params, int64_t vocab_size) {
 }
 
 int32_t sample(std::span<float> logits, const SamplingParams& params, std::span<const int32_t> prompt,
-               std::span<const int32_t> generated, std::span<const int64_t> banned, Executor* threads) {
+               std::span<const int32_t> generated, const Permitted& permitted, Executor* threads) {
   apply_penalties(logits, params, prompt, generated);
   for (const auto& [token, bias] : params.logit_bias) logits[token] += static_cast<float>(bias);
-  for (const int64_t token : banned) {
-    if (token < std::ssize(logits)) logits[token] = -kInfinity;
-  }
+  if (!permitted.mask.empty()) apply_mask(logits, permitted.mask);
+  apply_bans(logits, permitted);
   const auto best = std::max_element(logits.begin(), logits.end());
   if (params.temperature < kGreedyBelow || std::isinf(*best)) return static_cast<int32_t>(best - logits.begin());
 

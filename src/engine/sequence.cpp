@@ -30,7 +30,7 @@ Sequence::Sequence(Request request, const Setup& setup) : request_(std::move(req
   check_logprobs();
   if (!sampling.seed) sampling.seed = std::random_device()();
   stop_tokens_ = sampling.stop_token_ids;
-  if (!sampling.ignore_eos) stop_tokens_.insert(stop_tokens_.end(), setup.eos_tokens.begin(), setup.eos_tokens.end());
+  if (!sampling.ignore_eos) std::ranges::copy(setup.info.eos_token_ids, std::back_inserter(stop_tokens_));
   capture = Capture::for_request(request_, setup, output.prompt_tokens, most_rows());
   check_reply_size();
   replay = Replay::take_from(request_, tokens_, setup.run.trace_shape, most_rows(), stop_tokens_);
@@ -116,7 +116,19 @@ bool Sequence::needs_logits(int64_t position) const {
   return request_.return_logits || position + 1 < output.prompt_tokens || max_new_tokens_ > 0;
 }
 
+void Sequence::consult_grammar(int64_t position) {
+  if (!request_.constraint || position + 1 < output.prompt_tokens || max_new_tokens_ == 0) return;
+  try {
+    const std::size_t known = std::exchange(tokens_in_grammar_, output.output_ids.size());
+    mask_ = request_.constraint(std::span(output.output_ids).subspan(known));
+    if (!allows_any(mask_, setup_.run.model.vocab_size)) fail("it allows no token of this model's here");
+  } catch (const Error& error) {
+    grammar_fault_ = concat("grammar: ", error.what());
+  }
+}
+
 RowOutcome Sequence::evaluate(int64_t position, std::span<float> logits, Executor* threads) const {
+  if (grammar_fault_ && position + 1 >= output.prompt_tokens) return {RowOutcome::Fault::grammar};
   if (!largest_finite(logits.data(), std::ssize(logits)).all_finite) return {RowOutcome::Fault::not_finite};
   RowOutcome outcome = {.logits = request_.return_logits ? logits : std::span<float>()};
   try {
@@ -144,7 +156,7 @@ int32_t Sequence::draw(std::span<float> logits, Executor* threads) const {
   }
   const bool may_stop = std::ssize(output.output_ids) >= request_.sampling.min_new_tokens;
   return sample(logits, request_.sampling, tokens().first(output.prompt_tokens), output.output_ids,
-                may_stop ? std::span<const int64_t>() : stop_tokens_, threads);
+                {mask_, may_stop ? std::span<const int64_t>() : stop_tokens_}, threads);
 }
 
 void Sequence::advance(RowOutcome outcome) {
@@ -154,6 +166,10 @@ void Sequence::advance(RowOutcome outcome) {
   if (outcome.fault == RowOutcome::Fault::out_of_memory) throw std::bad_alloc();
   if (outcome.fault == RowOutcome::Fault::not_finite) {
     abort(concat("the logits at position ", position, " are NaN or infinite; the weights are probably damaged"));
+    return;
+  }
+  if (outcome.fault == RowOutcome::Fault::grammar) {
+    abort(grammar_fault_.value_or(""));
     return;
   }
   output.logits.insert(output.logits.end(), outcome.logits.begin(), outcome.logits.end());

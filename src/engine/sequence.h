@@ -32,7 +32,7 @@ struct CacheAllocation {
 
 /// What one row's logits come to.
 struct RowOutcome {
-  enum class Fault : uint8_t { none, not_finite, out_of_memory };
+  enum class Fault : uint8_t { none, not_finite, out_of_memory, grammar };
 
   Fault fault = Fault::none;
   std::span<const float> logits;             ///< as they were, if the request returns them
@@ -67,6 +67,8 @@ class Sequence {
   int64_t skip_to(int64_t rows);
 
   [[nodiscard]] bool needs_logits(int64_t position) const;
+  /// Asks the request's grammar what that row may draw. It comes before evaluate(), on the thread that steps.
+  void consult_grammar(int64_t position);
   /// The costly part of taking a row that needs_logits(), which may overwrite them. It changes nothing else, so the
   /// rows of a step can be evaluated at once.
   [[nodiscard]] RowOutcome evaluate(int64_t position, std::span<float> logits, Executor* threads = nullptr) const;
@@ -102,6 +104,9 @@ class Sequence {
   std::vector<int32_t> tokens_;
   int64_t max_new_tokens_ = 0;
   std::vector<int64_t> stop_tokens_;
+  std::size_t tokens_in_grammar_ = 0;
+  std::vector<uint8_t> mask_;
+  std::optional<std::string> grammar_fault_;
 };
 
 }  // namespace fulmen

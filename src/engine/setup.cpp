@@ -28,7 +28,7 @@ std::vector<int64_t> all_eos_tokens(const fs::path& folder, const ModelDescripti
   return tokens;
 }
 
-EngineInfo describe(const Resolved& run, const MemoryPlan& plan, const Capacity& capacity) {
+EngineInfo describe(const Resolved& run, const MemoryPlan& plan, const Capacity& capacity, std::vector<int64_t> eos) {
   const ModelDescription& model = run.model;
   EngineInfo info = {.model_type = model.model_type,
                      .isa = std::string(choose_kernels("").isa),
@@ -59,6 +59,7 @@ EngineInfo describe(const Resolved& run, const MemoryPlan& plan, const Capacity&
   const std::string attention = info.selecting_layers == 0 ? "dense attention"
                                                            : concat("top-", info.index_topk, " attention, ",
                                                                     info.indexer_kv_dtype, " indexer cache");
+  info.eos_token_ids = std::move(eos);
   info.device = run.devices.name();
   if (!plan.experts_device.empty()) info.experts_device = run.devices.experts_on_host ? "cpu" : info.device;
   std::string kernels = concat(info.isa, " kernels on ", info.threads, info.threads > 1 ? " threads" : " thread");
@@ -125,15 +126,14 @@ Setup::Setup(const fs::path& folder, const EngineSettings& given, const std::str
       run(configured, {given}),
       plan(make_plan(run, {given}, CheckHost::always)),
       capacity(require_fit(plan)),
-      eos_tokens(all_eos_tokens(folder, run.model)),
-      info(describe(run, plan, capacity)),
+      info(describe(run, plan, capacity, all_eos_tokens(folder, run.model))),
       settings(with_resolved(given, *this)),
       trace_settings(describe_for_traces(*this, model_name.empty() ? folder.string() : model_name)) {}
 
 void Setup::limit_caches(const EngineSettings& given, const Capacity& most) {
   plan = make_plan(run, {given}, CheckHost::always, most);
   capacity = require_fit(plan);
-  info = describe(run, plan, capacity);
+  info = describe(run, plan, capacity, info.eos_token_ids);
   settings = with_resolved(given, *this);
 }
 

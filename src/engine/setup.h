@@ -21,7 +21,6 @@ struct Setup {
   Resolved run;
   MemoryPlan plan;
   Capacity capacity;
-  std::vector<int64_t> eos_tokens;
   EngineInfo info;
   EngineSettings settings;
   std::string trace_settings;  ///< those that a selection depends on, as the members of a JSON object

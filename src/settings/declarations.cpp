@@ -78,6 +78,13 @@ std::vector<Setting> declare(EngineSettings& s) {
        "log-probabilities and captures of a server's replies under way (default: 64MiB, a hundredth of the weights and "
        "the "
        "captures' memory, within an eighth of the memory)"},
+      {"tool_call_parser", &s.tool_call_parser,
+       "the form of tool calls, by vLLM's or SGLang's name for it (default: auto, the model's)"},
+      {"reasoning_parser", &s.reasoning_parser,
+       "the form of reasoning, by vLLM's or SGLang's name for it (default: auto, the model's)"},
+      {"chat_template", &s.chat_template, "a Jinja template, or its file, in place of the model's"},
+      {"default_chat_template_kwargs", &s.default_chat_template_kwargs,
+       "a JSON object of the chat template's variables, for requests that do not set them"},
   };
 }
 
