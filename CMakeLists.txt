@@ -95,6 +95,8 @@ include(cmake/c_api.cmake)
 if(FULMEN_ENGINE)
   include(cmake/json.cmake)
   add_library(fulmen_engine STATIC
+    src/base/digest.cpp
+    src/base/disk_store.cpp
     src/checkpoint/checkpoint.cpp
     src/checkpoint/gguf.cpp
     src/checkpoint/gguf_names.cpp
@@ -117,6 +119,7 @@ if(FULMEN_ENGINE)
     src/settings/attention_config.cpp
     src/settings/declarations.cpp
     src/settings/settings.cpp
+    src/settings/speculation.cpp
     src/family/block_sparse.cpp
     src/family/compressed.cpp
     src/family/description.cpp
@@ -152,6 +155,7 @@ if(FULMEN_ENGINE)
     src/model/compressor.cpp
     src/model/decoder.cpp
     src/model/derived_indexer.cpp
+    src/model/draft_input.cpp
     src/model/experts.cpp
     src/model/families.cpp
     src/model/hyper_decoder.cpp
@@ -166,6 +170,7 @@ if(FULMEN_ENGINE)
     src/model/window.cpp
     src/plan/capacity.cpp
     src/plan/devices.cpp
+    src/plan/draft_run.cpp
     src/plan/engines.cpp
     src/plan/findings.cpp
     src/plan/parallel.cpp
@@ -187,19 +192,31 @@ if(FULMEN_ENGINE)
     src/engine/batch.cpp
     src/engine/capture.cpp
     src/engine/choice_recorder.cpp
+    src/engine/draft_policy.cpp
+    src/engine/drafter.cpp
     src/engine/engine.cpp
     src/engine/hardware.cpp
+    src/engine/layer_drafter.cpp
+    src/engine/model_drafter.cpp
+    src/engine/ngram_drafter.cpp
     src/engine/pipeline.cpp
     src/engine/prefix_cache.cpp
+    src/engine/prefix_identity.cpp
     src/engine/replay.cpp
     src/engine/sampler.cpp
+    src/engine/saved_prefixes.cpp
     src/engine/scheduler.cpp
+    src/engine/scheduler_drafts.cpp
     src/engine/sequence.cpp
     src/engine/setup.cpp
-    src/engine/stage.cpp)
+    src/engine/small_model_drafter.cpp
+    src/engine/stage.cpp
+    src/engine/stages.cpp
+    src/engine/weights.cpp)
   target_link_libraries(fulmen_engine PUBLIC fulmen_kernels
     PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> ${CMAKE_DL_LIBS})
-  set_source_files_properties(src/engine/agreement.cpp PROPERTIES COMPILE_DEFINITIONS FULMEN_VERSION="${PROJECT_VERSION}")
+  set_source_files_properties(src/engine/agreement.cpp src/engine/prefix_identity.cpp
+    PROPERTIES COMPILE_DEFINITIONS FULMEN_VERSION="${PROJECT_VERSION}")
   fulmen_configure(fulmen_engine)
   fulmen_precompile(fulmen_engine)
   add_library(fulmen::engine ALIAS fulmen_engine)

@@ -1,9 +1,12 @@
 #include "fulmen/engine.h"
 #include "checkpoint/gguf.h"
 
+#include <nanobind/ndarray.h>
 #include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <utility>
@@ -58,6 +61,38 @@ Tuple<int, List<int>, bool> progress(const Engine& engine, Engine::RequestId id,
   nb::list fresh;
   for (std::size_t i = known_tokens; i < output.output_ids.size(); ++i) fresh.append(output.output_ids[i]);
   return nb::make_tuple(output.computed_tokens, fresh, output.finish != Finish::running);
+}
+
+Fields counts(const Engine& engine, Engine::RequestId id) {
+  const Output& output = engine.output(id);
+  nb::dict fields;
+  fields["cached_tokens"] = output.cached_tokens;
+  fields["num_retractions"] = output.preemptions;
+  fields["weight_version"] = output.weight_version;
+  if (engine.settings().speculative_config.method.empty()) return fields;
+  fields["spec_verify_ct"] = output.verify_steps;
+  fields["spec_draft_token_num"] = output.draft_tokens;
+  fields["spec_accept_token_num"] = output.accepted_tokens;
+  return fields;
+}
+
+void update_from_folder(Engine& engine, const std::filesystem::path& folder,
+                        const std::optional<std::string>& version) {
+  without_gil([&] { engine.update_weights(folder, version); });
+  write_log();
+}
+
+using Bytes = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using GivenTensor = std::tuple<std::string, std::string, std::vector<int64_t>, Bytes>;
+
+void update_from_tensors(Engine& engine, const std::vector<GivenTensor>& given,
+                         const std::optional<std::string>& version) {
+  std::vector<NamedTensor> tensors;
+  tensors.reserve(given.size());
+  for (const auto& [name, dtype, shape, bytes] : given)
+    tensors.push_back({name, dtype, shape, std::as_bytes(std::span(bytes.data(), bytes.size()))});
+  without_gil([&] { engine.update_weights(tensors, version); });
+  write_log();
 }
 
 /// Each position is its own token, then the likeliest, then those asked for: a float32 and an int32 for each.
@@ -129,6 +164,10 @@ void bind_info(nb::module_& module) {
       .def_ro("cached_tokens", &EngineStats::cached_tokens)
       .def_ro("generated_tokens", &EngineStats::generated_tokens)
       .def_ro("preemptions", &EngineStats::preemptions)
+      .def_ro("restored_tokens", &EngineStats::restored_tokens)
+      .def_ro("verify_steps", &EngineStats::verify_steps)
+      .def_ro("draft_tokens", &EngineStats::draft_tokens)
+      .def_ro("accepted_tokens", &EngineStats::accepted_tokens)
       .def_ro("pipeline_sent_bytes", &EngineStats::pipeline_sent_bytes)
       .def_ro("pipeline_received_bytes", &EngineStats::pipeline_received_bytes)
       .def_ro("peak_activation_bytes", &EngineStats::peak_activation_bytes)
@@ -175,11 +214,12 @@ void bind_engine(nb::module_& module) {
       .def("step", step)
       .def("follow", [](Engine& engine) { interruptibly([&](const auto& poll) { engine.follow(poll); }); })
       .def("progress", progress)
-      .def("cached_tokens", [](const Engine& engine, Engine::RequestId id) { return engine.output(id).cached_tokens; })
-      .def("preemptions", [](const Engine& engine, Engine::RequestId id) { return engine.output(id).preemptions; })
+      .def("counts", counts, "What a reply's meta_info says of the request so far.")
+      .def("update_weights", update_from_folder, "folder"_a, "version"_a.none())
+      .def("update_tensors", update_from_tensors, "tensors"_a, "version"_a.none())
       .def("take_logprobs", take_logprobs)
       .def("check_weights", &Engine::check_weights)
-      .def("release", &Engine::release)
+      .def("release", &Engine::release, "id"_a, "kept_tokens"_a.none() = nb::none())
       .def("flush_cache", &Engine::flush_cache)
       .def_prop_ro("info", &Engine::info, nb::rv_policy::copy)
       .def_prop_ro("settings", [](const Engine& engine) { return parse_json(engine.settings().to_json()); })

@@ -141,6 +141,7 @@ Request read_request(const Fields& options, const Fields& sampling) {
                {"token_ids_logprob", &request.token_ids_logprob},
                {"return_routed_experts", &request.return_routed_experts},
                {"return_logits", &request.return_logits},
+               {"return_draft_logits", &request.return_draft_logits},
                {"indexer_topk", &request.forced.indexer_topk},
                {"routed_experts", &request.forced.routed_experts}});
   SamplingParams& params = request.sampling;
@@ -183,7 +184,12 @@ void bind_output(nb::module_& module) {
       .def_ro("numbers", &JsonExtent::numbers)
       .def_ro("depth", &JsonExtent::depth)
       .def_ro("longest", &JsonExtent::longest);
+  nb::class_<DraftLogits>(module, "DraftLogits")
+      .def_ro("length", &DraftLogits::length)
+      .def_ro("depth", &DraftLogits::depth)
+      .def_ro("logits", &DraftLogits::logits);
   nb::class_<Output>(module, "Output")
+      .def_ro("draft_logits", &Output::draft_logits)
       .def_ro("finish", &Output::finish)
       .def_ro("error", &Output::error)
       .def_ro("cached_tokens", &Output::cached_tokens)

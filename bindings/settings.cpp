@@ -12,6 +12,7 @@
 #include "checkpoint/json.h"
 #include "fulmen/plan.h"
 #include "module.h"
+#include "settings/speculation.h"
 
 namespace fulmen::python {
 namespace {
@@ -25,6 +26,12 @@ std::vector<std::string> apply_pairs(Settings& settings, const Pairs& pairs) {
   std::vector<Assignment> assignments;
   for (const auto& [name, value] : pairs) assignments.push_back({name, value});
   return settings.apply(assignments);
+}
+
+/// Empty unless one is to run.
+std::string draft_model(const EngineSettings& settings) {
+  const SpeculativeConfig& config = settings.speculative_config;
+  return Speculation(config).method == DraftMethod::draft_model ? config.model : "";
 }
 
 /// It holds the one spelling of its choice, so that the deprecated one warns here and not again.
@@ -113,6 +120,7 @@ void bind_settings(nb::module_& module) {
       .def_ro("reasoning_parser", &EngineSettings::reasoning_parser)
       .def_ro("chat_template", &EngineSettings::chat_template)
       .def_ro("default_chat_template_kwargs", &EngineSettings::default_chat_template_kwargs)
+      .def_prop_ro("draft_model", [](const EngineSettings& settings) { return draft_model(settings); })
       .def_ro("threads", &EngineSettings::threads)
       .def_ro("pipeline_parallel_size", &EngineSettings::pipeline_parallel_size)
       .def("to_json", &EngineSettings::to_json)
@@ -120,6 +128,10 @@ void bind_settings(nb::module_& module) {
   nb::class_<PlanSettings>(module, "PlanSettings")
       .def(nb::init<>())
       .def("apply", apply_pairs<PlanSettings>)
+      .def_prop_ro("draft_model",
+                   [](const PlanSettings& settings) {
+                     return lower_case(settings.deployment.engine) == "fulmen" ? draft_model(settings.engine) : "";
+                   })
       .def("deprecation", [](const PlanSettings& settings) { return settings.engine.attention_config.deprecation(); });
   module.def("bytes_text", bytes_text);
   module.def("plan_memory", [](const std::filesystem::path& path, const PlanSettings& settings) {

@@ -6,7 +6,7 @@
 
 #include "bench/measure.h"
 #include "engine/batch.h"
-#include "engine/stage.h"
+#include "engine/stages.h"
 #include "tape.h"
 #include "work.h"
 
@@ -128,7 +128,8 @@ void run(const std::vector<std::string>& arguments) {
   settings.context_length = std::ranges::max(contexts);
   settings.max_running_requests = std::min<int64_t>(chunk_rows, 128);
   const Setup setup(arguments[0], settings, "layer");
-  Stage stage(arguments[0], setup, 0, Context());
+  Stages stages(arguments[0], setup, 0, make_thread_pool(0));
+  Stage& stage = stages.main();
   fill_caches(stage, std::ranges::max(contexts));
   std::puts(setup.info.summary.c_str());
   std::puts(

@@ -7,7 +7,7 @@
 #include "base/memory.h"
 #include "bench/measure.h"
 #include "engine/batch.h"
-#include "engine/stage.h"
+#include "engine/stages.h"
 #include "family/latent.h"
 #include "part_timer.h"
 #include "work.h"
@@ -96,7 +96,8 @@ void run(const std::vector<std::string>& arguments) {
   settings.context_length = std::ranges::max(contexts);
   const Setup setup(arguments[0], settings, "layer");
   const auto timer = std::make_shared<PartTimer>(setup.run.threads);
-  Stage stage(arguments[0], setup, 0, Context(timer, timer->kernels()));
+  Stages stages(arguments[0], setup, 0, timer, {}, {}, timer->kernels());
+  Stage& stage = stages.main();
   fill_caches(stage.cache(), std::ranges::max(contexts));
   std::puts("| rows | context | ms | weights | absorbing queries | select | attention | the rest |");
   std::puts("|---|---|---|---|---|---|---|---|");

@@ -4,6 +4,8 @@
 #include <filesystem>
 #include <functional>
 #include <memory>
+#include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -63,6 +65,10 @@ struct EngineStats {
   std::int64_t cached_tokens = 0;
   std::int64_t generated_tokens = 0;
   std::int64_t preemptions = 0;
+  std::int64_t restored_tokens = 0;  ///< read from prefix_cache_dir
+  std::int64_t verify_steps = 0;     ///< as in Output
+  std::int64_t draft_tokens = 0;
+  std::int64_t accepted_tokens = 0;
   std::int64_t pipeline_sent_bytes = 0;  ///< by this rank, to the next
   std::int64_t pipeline_received_bytes = 0;
   // Of the latest step with prompt tokens in it.
@@ -97,6 +103,14 @@ struct EngineOptions {
 
 /// Reads only config.json or the headers, and throws if the engine could not run that model with these settings.
 EngineInfo check_model_config(const std::filesystem::path& folder, const EngineSettings& settings = {});
+
+/// Under the name that the checkpoint or transformers gives it. The engine makes its own copy.
+struct NamedTensor {
+  std::string name;
+  std::string dtype;  ///< as safetensors spells it: "BF16", "F32", ...
+  std::vector<std::int64_t> shape;
+  std::span<const std::byte> bytes;
+};
 
 class Sequence;
 
@@ -137,7 +151,8 @@ class Engine {
   /// The same in two parts. Any thread may check a request, even during a step.
   [[nodiscard]] CheckedRequest check(Request request) const;
   RequestId submit(CheckedRequest request);
-  /// Runs one forward pass over the queue; returns false if it was empty. Each request gains at most one token.
+  /// Runs one forward pass over the queue; returns false if it was empty. Each request gains at most one token,
+  /// and any that were drafted rightly.
   /// `poll` is called between sublayers and may throw to stop the pass, which a later step then repeats.
   /// It may not call step or release. A failed allocation either stops the pass like that, or aborts the one request
   /// that needed it.
@@ -148,8 +163,9 @@ class Engine {
   [[nodiscard]] const Output& output(RequestId id) const;
   /// Moves the log-probabilities so far out of a request's output.
   Logprobs take_logprobs(RequestId id);
-  /// Forgets a request, running or not, and frees its pages.
-  Output release(RequestId id);
+  /// Forgets a request, running or not, and frees its pages. A caller that ends a reply inside a step's tokens, as at a
+  /// stop string, says how many to keep.
+  Output release(RequestId id, std::optional<std::int64_t> kept_tokens = {});
 
   /// In a pipeline, every rank makes an engine, and only rank 0 takes requests. The others call this, which returns
   /// when rank 0's ranks are closed and throws if the job fails.
@@ -159,7 +175,14 @@ class Engine {
   /// Submits, steps until the request ends, and releases it.
   Output generate(Request request);
 
-  /// Empties the prefix cache. Returns false, and does nothing, while there are requests that have not finished.
+  /// Needs the setting enable_weight_updates. Replaces all weights by those of a checkpoint with the same architecture,
+  /// or some by named tensors. If it throws, nothing has changed. Otherwise the prefix cache is emptied, and requests
+  /// that have a token or a capture from the old weights are aborted. Without a `version` the name stays.
+  void update_weights(const std::filesystem::path& folder, const std::optional<std::string>& version = {});
+  void update_weights(std::span<const NamedTensor> tensors, const std::optional<std::string>& version = {});
+
+  /// Empties the prefix cache in memory. Returns false, and does nothing, while there are requests that have not
+  /// finished.
   bool flush_cache();
   /// Weights are mapped from their files. Once one of those has been written to, this throws, and so does every submit
   /// and step: no token comes from changed weights. Any thread may call it.

@@ -56,6 +56,7 @@ struct Request {
   std::vector<std::int32_t> indexer_topk_layers;     ///< among the layers that select; none means all
   bool compact_capture = false;                      ///< fills only Output::trace
   bool return_logits = false;
+  bool return_draft_logits = false;  ///< of a draft layer or a draft model, to check one
   /// Either replaces the model's own choices. It must cover every row that can run.
   std::optional<Trace> replay;
   Choices forced;
@@ -86,6 +87,13 @@ struct Logprobs {
 
 enum class Finish : std::uint8_t { running, stop, length, abort };
 
+/// What a drafter made of the `depth`-th token after a request's first `length`, given its own guesses before that.
+struct DraftLogits {
+  std::int64_t length;
+  std::int64_t depth;
+  std::vector<float> logits;
+};
+
 struct Output {
   std::vector<std::int32_t> output_ids;  ///< a stop token included
   Finish finish = Finish::running;
@@ -94,6 +102,10 @@ struct Output {
   std::int64_t computed_tokens = 0;  ///< that have run through the model, or were cached
   std::int64_t cached_tokens = 0;    ///< that the prefix cache supplied
   std::int64_t preemptions = 0;
+  std::int64_t verify_steps = 0;  ///< that it has decoded in, if the engine speculates
+  std::int64_t draft_tokens = 0;  ///< that those verified
+  std::int64_t accepted_tokens = 0;
+  std::string weight_version;  ///< of all its tokens
   std::vector<PositionLogprobs> input_logprobs;
   std::vector<PositionLogprobs> output_logprobs;
   /// The captures come with Engine::release. The last token never runs, so they end at row prompt + completion - 1.
@@ -102,6 +114,7 @@ struct Output {
   Choices choices;
   std::optional<Trace> trace;
   std::vector<float> logits;  ///< [computed_tokens, vocab_size]
+  std::vector<DraftLogits> draft_logits;
 };
 
 }  // namespace fulmen

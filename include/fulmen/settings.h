@@ -24,6 +24,17 @@ struct AttentionConfig {
   [[nodiscard]] std::string deprecation() const;
 };
 
+/// Speculative decoding, under vLLM's names. It changes no result; see docs/speculation.md.
+struct SpeculativeConfig {
+  std::string method;  ///< ngram, mtp or draft_model; if empty, it follows from the other fields
+  std::optional<std::int64_t> num_speculative_tokens;
+  std::optional<std::int64_t> num_draft_tokens;  ///< SGLang's count, which is one higher
+  std::string model;
+  std::optional<std::int64_t> prompt_lookup_min;
+  std::optional<std::int64_t> prompt_lookup_max;
+  std::optional<bool> adaptive;
+};
+
 /// A setting in any spelling, and its value as text. Without a value, only the name is checked.
 struct Assignment {
   std::string name;
@@ -63,14 +74,19 @@ struct EngineSettings {
   std::string experts_device = "auto";
   bool disable_cuda_graph = false;
   std::string quantization = "auto";
+  SpeculativeConfig speculative_config;
+  std::string prefix_cache_dir;
+  std::optional<std::int64_t> prefix_cache_dir_bytes;
+  bool enable_weight_updates = false;
+  std::string weight_version = "default";
   // These concern text, so only the Python package reads them.
   std::string tool_call_parser = "auto";
   std::string reasoning_parser = "auto";
   std::string chat_template;
   std::string default_chat_template_kwargs;
 
-  /// Sets one from text, such as "page-size" or "attention_config.indexer_kv_dtype". "attention_config" takes a JSON
-  /// object, and leaves alone the keys that it does not name.
+  /// Sets one from text, such as "page-size" or "attention_config.indexer_kv_dtype". "attention_config" and
+  /// "speculative_config" take a JSON object, which leaves alone the keys that it does not name.
   void set(std::string_view name, std::string_view value);
   /// Sets all from one source, in order. Returns a warning for each setting that the source repeats.
   std::vector<std::string> apply(std::span<const Assignment> assignments);

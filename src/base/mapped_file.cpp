@@ -122,6 +122,11 @@ MappedFile::~MappedFile() {
   if (file_ >= 0) close(file_);
 }
 
+std::string MappedFile::stamp() const {
+  const auto text = [](const timespec& time) { return concat(" ", time.tv_sec, ".", time.tv_nsec); };
+  return concat(path_, " ", opened_.st_ino, " ", size_, text(opened_.*kModified), text(opened_.*kStatusChanged));
+}
+
 bool MappedFile::was_written() const {
   struct stat now = {};
   if (fstat(file_, &now) != 0 || now.st_size != opened_.st_size || !same_time(now.*kModified, opened_.*kModified))

@@ -21,6 +21,8 @@ class MappedFile {
   ~MappedFile();
 
   [[nodiscard]] std::span<const std::byte> bytes() const { return {data_, size_}; }
+  /// Differs for another file, and for this one after any change.
+  [[nodiscard]] std::string stamp() const;
   /// Throws, now and ever after, if the file has been written to. Deleting it, or renaming another over it, leaves the
   /// mapped bytes alone. Any thread may call it.
   void check_unchanged() const;

@@ -10,23 +10,29 @@
 #include "base/fail.h"
 
 namespace fulmen {
+namespace {
 
-void unmap_within(std::span<const std::byte> part) {
+std::span<std::byte> whole_pages(std::span<const std::byte> part) {
   const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
   void* first = const_cast<std::byte*>(part.data());
   std::size_t size = part.size();
-  if (std::align(page, page, first, size) == nullptr) return;
+  if (std::align(page, page, first, size) == nullptr) return {};
+  return {static_cast<std::byte*>(first), size / page * page};
+}
+
+}  // namespace
+
+void unmap_within(std::span<const std::byte> part) {
+  const std::span<std::byte> pages = whole_pages(part);
   const int flags = MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
-  if (mmap(first, size / page * page, PROT_NONE, flags, -1, 0) == MAP_FAILED) {
-    fail("cannot unmap ", size, " bytes of a file: ", std::generic_category().message(errno));
+  if (!pages.empty() && mmap(pages.data(), pages.size(), PROT_NONE, flags, -1, 0) == MAP_FAILED) {
+    fail("cannot unmap ", pages.size(), " bytes of a file: ", std::generic_category().message(errno));
   }
 }
 
 void release_pages(std::span<const std::byte> part) {
-  const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
-  void* first = const_cast<std::byte*>(part.data());
-  std::size_t size = part.size();
-  if (std::align(page, page, first, size) != nullptr) madvise(first, size / page * page, MADV_DONTNEED);
+  if (const std::span<std::byte> pages = whole_pages(part); !pages.empty())
+    madvise(pages.data(), pages.size(), MADV_DONTNEED);
 }
 
 }  // namespace fulmen

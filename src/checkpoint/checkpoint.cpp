@@ -11,9 +11,12 @@ std::string module_of(const std::string& name) { return name.substr(0, name.rfin
 }  // namespace
 
 Checkpoint::Checkpoint(const std::filesystem::path& folder, Packing packing, std::span<const Renaming> renamings)
-    : folder_(folder.string()), packing_(packing), shards_(folder, renamings) {
-  for (const auto& [name, tensor] : tensors()) {
-    if (name.starts_with("layers.") && name.ends_with(".bias")) biased_.insert(last_part(module_of(name)));
+    : Checkpoint(folder.string(), packing, Shards(folder, renamings)) {}
+
+Checkpoint::Checkpoint(std::string name, Packing packing, Shards shards)
+    : folder_(std::move(name)), packing_(packing), shards_(std::move(shards)) {
+  for (const auto& [key, tensor] : tensors()) {
+    if (key.starts_with("layers.") && key.ends_with(".bias")) biased_.insert(last_part(module_of(key)));
   }
 }
 

@@ -39,6 +39,8 @@ struct Integers {
 class Checkpoint {
  public:
   Checkpoint(const std::filesystem::path& folder, Packing packing, std::span<const Renaming> renamings = {});
+  /// `name` stands for the folder in messages.
+  Checkpoint(std::string name, Packing packing, Shards shards);
 
   /// A module's weight, in any quantiser's layout. What must be rearranged is rearranged on `threads`; without them
   /// the result has the right format and size, but may not be read.
@@ -63,7 +65,9 @@ class Checkpoint {
   [[nodiscard]] const Shards::Tensors& tensors() const { return shards_.tensors(); }
   [[nodiscard]] const std::string& folder() const { return folder_; }
 
-  void drop_unread() { shards_.drop_unread(); }
+  [[nodiscard]] const Packing& packing() const { return packing_; }
+  [[nodiscard]] Shards& shards() { return shards_; }
+  [[nodiscard]] const Shards& shards() const { return shards_; }
   void check_unchanged() const { shards_.check_unchanged(); }
 
  private:

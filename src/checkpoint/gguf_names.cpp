@@ -46,6 +46,9 @@ constexpr auto kNames = std::to_array<std::array<std::string_view, 2>>({
     {"indexer.k_norm", "self_attn.indexer.k_norm"},
     {"indexer.proj", "self_attn.indexer.weights_proj"},
     {"nextn.eh_proj", "eh_proj"},
+    {"nextn.enorm", "enorm"},
+    {"nextn.hnorm", "hnorm"},
+    {"nextn.shared_head_norm", "shared_head.norm"},
     // MiniMax M3
     {"indexer.q_proj", "self_attn.indexer.q_proj"},
     {"indexer.k_proj", "self_attn.indexer.k_proj"},

@@ -70,6 +70,15 @@ void check_coverage(const std::string& file, const std::map<std::string, StoredT
 
 }  // namespace
 
+void check_extent(const StoredTensor& tensor) {
+  const std::string where = "tensor " + excerpt(tensor.name);
+  int64_t bits = element_bits(Json::parse(quote_json(tensor.dtype), where));
+  for (const int64_t size : tensor.shape)
+    bits = checked_product(where, bits, check_range("a size of " + where, size, 0, kMaxSize));
+  if (bits != 8 * std::ssize(tensor.bytes))
+    fail(where, " is ", tensor.dtype, " ", shape_text(tensor.shape), ", but it has ", tensor.bytes.size(), " bytes");
+}
+
 SafetensorsFile::SafetensorsFile(const std::filesystem::path& path) : TensorFile(path) {
   const std::span<const std::byte> bytes = file_.bytes();
   const std::string name = path.string();

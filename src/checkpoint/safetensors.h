@@ -9,4 +9,7 @@ class SafetensorsFile final : public TensorFile {
   explicit SafetensorsFile(const std::filesystem::path& path);
 };
 
+/// Throws unless the tensor has a type of that format's, and the bytes that its shape calls for.
+void check_extent(const StoredTensor& tensor);
+
 }  // namespace fulmen

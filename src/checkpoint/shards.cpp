@@ -86,6 +86,62 @@ Shards::Shards(const fs::path& folder, std::span<const Renaming> renamings) {
   }
 }
 
+Shards::Shards(const Shards& base, std::span<const StoredTensor> fresh, std::span<const Renaming> renamings) {
+  for (const StoredTensor& tensor : fresh) {
+    check_extent(tensor);
+    if (!held_.emplace(published_name(tensor.name, renamings), std::make_shared<HeldTensor>(tensor)).second)
+      fail("tensor ", excerpt(tensor.name), " is given twice; give each once");
+  }
+  held_.insert(base.held_.begin(), base.held_.end());
+  for (const auto& [name, held] : held_) {
+    held->tensor().read = false;
+    tensors_.emplace(name, &held->tensor());
+  }
+}
+
+void Shards::move_into_memory() {
+  std::erase_if(tensors_, [](const auto& entry) { return !entry.second->read; });
+  std::erase_if(held_, [&](const auto& entry) { return !tensors_.contains(entry.first); });
+  for (auto& [name, tensor] : tensors_) {
+    if (held_.contains(name)) continue;
+    const std::span<const std::byte> mapped = tensor->bytes;
+    tensor = &held_.emplace(name, std::make_shared<HeldTensor>(*tensor)).first->second->tensor();
+    release_pages(mapped);
+  }
+  check_unchanged();
+  files_.clear();
+}
+
+void Shards::inherit(const Shards& other, std::string_view module) {
+  const std::string prefix = concat(bare_name(module), ".");
+  if (const auto own = tensors_.lower_bound(prefix); own != tensors_.end() && own->first.starts_with(prefix)) return;
+  for (const auto& [name, held] : other.held_) {
+    if (!name.starts_with(prefix)) continue;
+    held_.emplace(name, held);
+    tensors_.emplace(name, &held->tensor());
+  }
+}
+
+void Shards::drop_superseded(const Shards& base) {
+  for (const auto& [name, tensor] : base.tensors_) {
+    if (!tensor->read) drop_shared(base, name);
+  }
+}
+
+void Shards::drop_shared(const Shards& base, std::string_view name) {
+  if (find(name) != base.find(name)) return;
+  const std::string bare(bare_name(name));
+  tensors_.erase(bare);
+  held_.erase(bare);
+}
+
+std::vector<const TensorFile*> Shards::files() const {
+  std::vector<const TensorFile*> all;
+  all.reserve(files_.size());
+  for (const auto& [name, file] : files_) all.push_back(file.get());
+  return all;
+}
+
 const StoredTensor* Shards::find(std::string_view name) const {
   const auto found = tensors_.find(bare_name(name));
   return found == tensors_.end() ? nullptr : found->second;

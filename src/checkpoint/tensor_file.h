@@ -20,6 +20,25 @@ struct StoredTensor {
   mutable bool read = false;   ///< whether a model has taken it
 };
 
+/// A tensor that lies in no file. Checkpoints share it, and none changes it.
+class HeldTensor {
+ public:
+  explicit HeldTensor(const StoredTensor& source)
+      : name_(source.name),
+        bytes_(source.bytes.begin(), source.bytes.end()),
+        tensor_{source.dtype, source.shape, bytes_, name_, source.read} {}
+  HeldTensor(const HeldTensor&) = delete;
+  HeldTensor& operator=(const HeldTensor&) = delete;
+  ~HeldTensor() = default;
+
+  [[nodiscard]] const StoredTensor& tensor() const { return tensor_; }
+
+ private:
+  std::string name_;
+  std::vector<std::byte> bytes_;
+  StoredTensor tensor_;
+};
+
 inline std::string shape_text(std::span<const int64_t> shape) {
   std::string text = "[";
   for (const int64_t size : shape) text += concat(text.size() > 1 ? ", " : "", size);
@@ -40,6 +59,7 @@ class TensorFile {
   }
   [[nodiscard]] const std::map<std::string, StoredTensor>& tensors() const { return tensors_; }
   [[nodiscard]] std::span<const std::byte> bytes() const { return file_.bytes(); }
+  [[nodiscard]] std::string stamp() const { return file_.stamp(); }
   void check_unchanged() const { file_.check_unchanged(); }
 
  protected:

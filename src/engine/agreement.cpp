@@ -9,43 +9,10 @@
 namespace fulmen {
 namespace {
 
-/// What ranks must have alike, as text by name.
-using Facts = std::map<std::string, std::string>;
-
-constexpr std::string_view kProtocol = "2";
+constexpr std::string_view kProtocol = "3";
 constexpr int64_t kSampledTensors = 1024;
 constexpr std::size_t kSampleBytes = 16384;
 constexpr std::size_t kMostDifferences = 8;
-
-/// Every tensor's name, type and shape, and the start of evenly spaced ones. Reading all of them could take an hour.
-void add_weights(const Checkpoint& checkpoint, Facts& facts) {
-  const int64_t stride = ceil_div(std::ssize(checkpoint.tensors()), kSampledTensors);
-  uint32_t sum = 0;
-  int64_t number = 0;
-  for (const auto& [name, tensor] : checkpoint.tensors()) {
-    sum = capture::crc32(name + tensor->dtype + shape_text(tensor->shape), sum);
-    if (number++ % stride != 0) continue;
-    sum = capture::crc32(
-        {reinterpret_cast<const char*>(tensor->bytes.data()), std::min(tensor->bytes.size(), kSampleBytes)}, sum);
-  }
-  facts["the weights' checksum"] = concat(std::hex, sum);
-}
-
-void add_config(const Json& config, Facts& facts) {
-  std::vector<std::pair<std::string, Json>> objects = {{"config.json's ", config}};
-  while (!objects.empty()) {
-    const auto [prefix, object] = std::move(objects.back());
-    objects.pop_back();
-    for (const auto& [key, value] : object.members()) {
-      if (key.starts_with('_') || key == "transformers_version" || !value.present()) continue;
-      if (value.keys().empty()) {
-        facts[prefix + key] = value.as_text();
-      } else {
-        objects.emplace_back(prefix + key + ".", value);
-      }
-    }
-  }
-}
 
 /// As resolved, so that spellings do not matter, and without those that describe a host.
 void add_settings(const EngineSettings& given, EngineSettings settings, Facts& facts) {
@@ -59,6 +26,7 @@ void add_settings(const EngineSettings& given, EngineSettings settings, Facts& f
   settings.reply_memory_bytes = unset.reply_memory_bytes;
   settings.indexer_scratch_bytes = unset.indexer_scratch_bytes;
   settings.attention_config.use_fp4_indexer_cache.reset();
+  settings.speculative_config.model.clear();  // only rank 0 runs it
   settings.json_model_override_args.clear();  // the config shows them
   // Unless these are given, they come from the host's memory.
   settings.max_total_tokens = given.max_total_tokens;
@@ -115,18 +83,47 @@ void require_same(Link& link, const Facts& own, std::string_view subject, std::s
 
 }  // namespace
 
-void agree_with_other_ranks(Link& link, const std::filesystem::path& folder, const EngineSettings& given,
-                            Setup& setup) {
+std::string sample_checksum(const Shards& shards) {
+  const int64_t stride = ceil_div(std::ssize(shards.tensors()), kSampledTensors);
+  uint32_t sum = 0;
+  int64_t number = 0;
+  for (const auto& [name, tensor] : shards.tensors()) {
+    sum = capture::crc32(name + tensor->dtype + shape_text(tensor->shape), sum);
+    if (number++ % stride != 0) continue;
+    sum = capture::crc32(
+        {reinterpret_cast<const char*>(tensor->bytes.data()), std::min(tensor->bytes.size(), kSampleBytes)}, sum);
+  }
+  return concat(std::hex, sum);
+}
+
+Facts config_facts(const Json& config) {
+  Facts facts;
+  std::vector<std::pair<std::string, Json>> objects = {{"config.json's ", config}};
+  while (!objects.empty()) {
+    const auto [prefix, object] = std::move(objects.back());
+    objects.pop_back();
+    for (const auto& [key, value] : object.members()) {
+      if (key.starts_with('_') || key == "transformers_version" || !value.present()) continue;
+      if (value.keys().empty()) {
+        facts[prefix + key] = value.as_text();
+      } else {
+        objects.emplace_back(prefix + key + ".", value);
+      }
+    }
+  }
+  return facts;
+}
+
+void agree_with_other_ranks(Link& link, const std::filesystem::path& folder, Setup& setup) {
   require_same(
       link,
       {{"the version", concat(FULMEN_VERSION, " (protocol ", kProtocol, ")")}, {"the kernel path", setup.info.isa}},
       "how they compute", "install one fulmen everywhere, and set FULMEN_ISA to a path that all hosts have");
-  Facts model;
-  add_config(setup.configured.config, model);
-  add_weights(Checkpoint(folder, setup.packing), model);
+  Facts model = config_facts(setup.configured.config);
+  model["the weights' checksum"] = sample_checksum(Shards(folder, {}));
   require_same(link, model, "the model", "give every rank the same checkpoint and overrides");
   Facts settings;
-  add_settings(given, setup.settings, settings);
+  add_settings(setup.given, setup.settings, settings);
   require_same(link, settings, "settings", "give every rank the same flags");
 
   WireWriter write;
@@ -141,7 +138,7 @@ void agree_with_other_ranks(Link& link, const std::filesystem::path& folder, con
     least.blocks = std::min(least.blocks, other.blocks);
     least.slots = std::min(least.slots, other.slots);
   }
-  setup.limit_caches(given, least);
+  setup.limit_caches(least);
 }
 
 }  // namespace fulmen

@@ -46,7 +46,7 @@ ScheduledBatch make_work(std::span<const ScheduledChunk> chunks, int64_t page_si
     std::copy_n(pages.begin(), ceil_div(first + chunk.rows, page_size), &batch.pages[request * batch.table_width]);
     for (int64_t position = first; position < first + chunk.rows; ++position) {
       if (sequence.needs_logits(position)) batch.logit_rows.push_back(static_cast<int32_t>(batch.rows()));
-      batch.tokens.push_back(sequence.tokens()[position]);
+      batch.tokens.push_back(sequence.token_at(position));
     }
   }
   return work;

@@ -133,11 +133,25 @@ void Capture::record(int64_t row, const RowChoices& choices) {
   if ((row + 1) % page_size() == 0) blocks_.push_back(encoder_->finish_block());
 }
 
+/// They were accepted in the step that reached a stop string.
+void Capture::drop_rows_from(int64_t end) {
+  while (!blocks_.empty() && blocks_.back()->first_row() >= end) blocks_.pop_back();
+  if (blocks_.empty() || blocks_.back()->end_row() <= end) return;
+  const int64_t first = blocks_.back()->first_row();
+  TraceReader reader(Trace(setup_->run.capture_shape, {blocks_.back()}, {first}));
+  TraceEncoder encoder(setup_->run.capture_shape, first);
+  const bool selects = setup_->run.capture_shape.layers > 0;
+  for (int64_t row = first; row < end; ++row)
+    encoder.append(selects ? reader.selections(row) : std::span<const int32_t>(), reader.experts(row));
+  blocks_.back() = encoder.finish_block();
+}
+
 void Capture::finish(int64_t end, std::vector<int32_t> tokens, Output& output) {
   if (encoder_ && encoder_->pending_rows() > 0) blocks_.push_back(encoder_->finish_block());
   encoder_.reset();
   end = std::min({end, end_row_, blocks_.empty() ? first_row_ : blocks_.back()->end_row()});
   if (end <= first_row_) blocks_.clear();
+  drop_rows_from(end);
   const int64_t first = blocks_.empty() ? end : first_page_ * page_size();
   const SamplingParams& sampling = request_->sampling;
   const std::string seed = sampling.temperature > 0 && sampling.seed ? concat(", \"seed\": ", *sampling.seed) : "";

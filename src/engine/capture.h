@@ -48,6 +48,7 @@ class Capture {
   Capture(const Request& request, const Setup& setup, int64_t most_rows);
 
   [[nodiscard]] int64_t page_size() const { return setup_->run.format.page_size; }
+  void drop_rows_from(int64_t end);
   void check_layers() const;
   void check_memory() const;
   [[nodiscard]] int64_t raw_bytes() const;

@@ -10,7 +10,9 @@
 #include "base/thread_pool.h"
 #include "engine/agreement.h"
 #include "engine/batch.h"
+#include "engine/drafter.h"
 #include "engine/pipeline.h"
+#include "engine/prefix_identity.h"
 #include "kernels/cuda/driver.h"
 
 namespace fulmen {
@@ -50,13 +52,14 @@ void close_for_exception(Ranks& ranks) {
   }
 }
 
-Setup& agreed(Setup& setup, Link* link, const std::filesystem::path& folder, const EngineSettings& settings) {
+Setup& agreed(Setup& setup, Link* link, const std::filesystem::path& folder) {
   if (link == nullptr) return setup;
+  const EngineSettings& settings = setup.given;
   if (link->size() != settings.pipeline_parallel_size) {
     fail("pipeline_parallel_size is ", settings.pipeline_parallel_size, ", but there are ", link->size(),
          " ranks; set it to that");
   }
-  agree_with_other_ranks(*link, folder, settings, setup);
+  agree_with_other_ranks(*link, folder, setup);
   return setup;
 }
 
@@ -70,6 +73,14 @@ EngineSettings with_own_gpu(EngineSettings settings, Link* link) {
   return settings;
 }
 
+std::unique_ptr<Drafter> make_drafter(const Setup& setup, Stage* draft) {
+  const Speculation& speculation = setup.run.speculation;
+  if (speculation.method == DraftMethod::ngram) return make_ngram_drafter(speculation);
+  if (draft == nullptr) return nullptr;
+  return speculation.method == DraftMethod::mtp ? make_layer_drafter(setup, *draft)
+                                                : make_small_model_drafter(setup, *draft);
+}
+
 /// A pass, from its start until its sequences have all of its rows.
 struct MicroBatch {
   std::vector<ScheduledChunk> chunks;
@@ -77,6 +88,8 @@ struct MicroBatch {
   int64_t next_row = 0;
   int64_t next_logit_row = 0;  ///< an index of the batch's logit_rows
   int64_t groups_received = 0;
+  std::vector<int64_t> taken_rows = {};  ///< of each chunk
+  std::chrono::steady_clock::time_point started = std::chrono::steady_clock::now();
 
   /// A row's chunk, and its position in that request.
   [[nodiscard]] std::pair<const ScheduledChunk&, int64_t> locate(int64_t row) const {
@@ -94,24 +107,29 @@ class Engine::State {
       : log_(options.log ? std::move(options.log) : print_warning),
         ranks_(std::move(options.ranks)),
         link_(ranks_ ? &ranks_->claim() : nullptr),
-        given_(with_own_gpu(settings, link_)),
-        setup_(folder, given_, options.model_name),
-        run_(agreed(setup_, link_, folder, given_).run),
+        setup_(folder, with_own_gpu(settings, link_), options.model_name),
+        run_(agreed(setup_, link_, folder).run),
         pool_(std::make_shared<ThreadPool>(
             Placement(run_.threads, usable_nodes(options.system_root), Placement::Memory::interleaved,
                       [this](const std::string& line) { log_(LogLevel::warning, line); }))),
-        stage_(folder, setup_, rank(), Context(pool_), log_, options.on_quantise),
+        stages_(folder, setup_, rank(), pool_, log_, options.on_quantise),
+        stage_(stages_.main()),
+        saved_(open_saved_prefixes(setup_, stages_, *pool_, log_)),
         scheduler_(
             {setup_.capacity.blocks, setup_.capacity.slots, run_.format.page_size, run_.chunk_rows, run_.step_rows,
-             run_.max_running, setup_.plan.capture.host_bytes, !settings.disable_radix_cache, run_.parallel.pipeline},
+             run_.max_running, setup_.plan.capture.host_bytes, !settings.disable_radix_cache, run_.parallel.pipeline,
+             run_.speculation.tokens > 0},
             [this](int32_t from, int32_t to) {
-              stage_.copy_slot({from, to});
+              stages_.copy_slot({from, to});
               if (pipeline_) unsent_copies_.push_back({from, to});
-            }) {
+            },
+            saved_.get()),
+        drafter_(make_drafter(setup_, stages_.draft())),
+        policy_(run_.speculation.adaptive) {
     advanced_.reserve(run_.max_running);
-    stage_.check_weights();
+    check_weights();
     if (run_.parallel.pipeline > 1) {
-      pipeline_ = std::make_unique<Pipeline>(*link_, stage_, run_);
+      pipeline_ = std::make_unique<Pipeline>(*link_, stages_, run_);
       link_->gather("loaded");
     }
     setup_.write_log(log_, rank());
@@ -125,6 +143,7 @@ class Engine::State {
     Sequence& added = *sequences_.try_emplace(next_id_, std::move(sequence)).first->second;
     added.id = next_id_;
     try {
+      added.output.weight_version = setup_.settings.weight_version;
       scheduler_.add(added);
     } catch (...) {
       sequences_.erase(next_id_);
@@ -151,7 +170,7 @@ class Engine::State {
     const Placement::Scope placed = pool_->place_caller();
     const Poll watching = watching_ranks(poll);
     try {
-      for (;;) pipeline_->run_next_pass(watching);
+      for (;;) pipeline_->follow_next(watching);
     } catch (...) {
       if (link_->ended_in_order()) return;
       close_for_exception(*ranks_);  // the pass in hand is lost, so the job cannot go on
@@ -165,15 +184,56 @@ class Engine::State {
     return *found->second;
   }
 
-  Output release(RequestId id) {
+  Output release(RequestId id, std::optional<int64_t> kept_tokens) {
     const Busy busy(busy_);
-    scheduler_.remove(find(id));
-    return sequences_.extract(id).mapped()->take_output();
+    Sequence& sequence = find(id);
+    if (kept_tokens) check_range("kept_tokens", *kept_tokens, 1, kMaxIndex);
+    const bool was_running = !sequence.finished();
+    scheduler_.remove(sequence);
+    const auto node = sequences_.extract(id);
+    if (was_running) scheduler_.save(sequence, true);
+    if (kept_tokens) stats_.generated_tokens -= sequence.keep_only(*kept_tokens);
+    return sequence.take_output();
+  }
+
+  /// In a pipeline, the other ranks load the `folder`.
+  void update_weights(FunctionRef<Stages::Loaded(Stages&)> load, const std::filesystem::path* folder,
+                      const std::optional<std::string>& version) {
+    if (!run_.updates_weights)
+      fail("the engine takes no weight updates; start it with enable_weight_updates (--enable-weight-updates)");
+    if (rank() != 0) fail("this is rank ", rank(), ", and only rank 0 takes weight updates");
+    if (pipeline_ && folder == nullptr)
+      fail("a pipeline takes weights only from a folder that all ranks can read; save them there");
+    const Busy busy(busy_);
+    advanced_.clear();
+    advanced_.reserve(sequences_.size());
+    Stages::Loaded loaded = load(stages_);
+    const Digest identity = saved_ ? identify(setup_, loaded.main->checkpoint(), saved_->disk(), *pool_) : Digest();
+    if (pipeline_) {
+      scheduler_.interrupted();
+      for (; !micro_batches_.empty(); micro_batches_.pop_front()) receive_batch(micro_batches_.front(), {});
+      pipeline_->update_others(*folder);
+    }
+    scheduler_.drop_all_pages();
+    stages_.use(std::move(loaded));
+    if (saved_) saved_->set_identity(identity);
+    if (version) setup_.settings.weight_version = *version;
+    for (const auto& [id, sequence] : sequences_) {
+      if (sequence->finished()) continue;
+      if (sequence->has_results()) {
+        scheduler_.remove(*sequence);
+        sequence->abort("weights: they were updated before the reply had ended; send what it has as a new prompt");
+        advanced_.push_back(id);
+      } else {
+        sequence->restart();
+        sequence->output.weight_version = setup_.settings.weight_version;
+      }
+    }
   }
 
   bool flush_cache() { return scheduler_.flush(); }
 
-  void check_weights() const { stage_.check_weights(); }
+  void check_weights() const { stages_.check_weights(); }
 
   [[nodiscard]] const Setup& setup() const { return setup_; }
   [[nodiscard]] const std::vector<RequestId>& advanced() const { return advanced_; }
@@ -191,7 +251,8 @@ class Engine::State {
   }
 
   [[nodiscard]] std::vector<Allocation> allocations() const {
-    std::vector<Allocation> blocks = stage_.allocations();
+    std::vector<Allocation> blocks = stages_.allocations();
+    if (drafter_) blocks.push_back({"draft states", drafter_->state_bytes()});
     if (link_ != nullptr) blocks.push_back({"pipeline buffers", link_->buffer_bytes()});
     std::erase_if(blocks, [](const Allocation& block) { return block.bytes == 0; });
     return blocks;
@@ -210,9 +271,11 @@ class Engine::State {
     if (micro_batch.chunks.empty()) return false;
     start(micro_batch, poll, [&](const ChoiceRecorder& recorder, const Pass& pass) {
       stats_.nan_scores += micro_batch.work.nan_scores;
+      if (drafter_) drafter_->keep_states(stage_.states(micro_batch.work, pass));
       stage_.predict(micro_batch.work, pass,
                      [&](std::span<float> logits) { advance_rows(micro_batch, recorder, logits); });
     });
+    finish(micro_batch, poll);
     return true;
   }
 
@@ -225,7 +288,9 @@ class Engine::State {
       if (micro_batches_.empty()) return false;
       wanted = std::ranges::any_of(micro_batches_.front().chunks, &ScheduledChunk::is_wanted);
       receive_batch(micro_batches_.front(), poll);
+      const MicroBatch received = std::move(micro_batches_.front());
       micro_batches_.pop_front();
+      if (wanted) finish(received, poll);
     }
     return true;
   }
@@ -249,9 +314,10 @@ class Engine::State {
     const ChoiceRecorder recorder = stage_.recorder(micro_batch.work, poll);
     while (micro_batch.groups_received < Stage::logit_groups(micro_batch.work)) {
       const bool is_first = micro_batch.groups_received == 0;
-      const std::span<float> logits = pipeline_->receive_logits(micro_batch.work, recorder, is_first, poll);
+      const auto [logits, states] = pipeline_->receive_logits(micro_batch.work, recorder, is_first, poll);
       ++micro_batch.groups_received;
       if (is_first) stats_.nan_scores += micro_batch.work.nan_scores;
+      if (is_first && drafter_) drafter_->keep_states(states);
       if (std::ranges::any_of(micro_batch.chunks, &ScheduledChunk::is_wanted))
         advance_rows(micro_batch, recorder, logits);
     }
@@ -262,10 +328,24 @@ class Engine::State {
     const std::optional<int64_t> keys = longest_prefill_keys(micro_batch.chunks, run_.model.indexer);
     const int64_t chunk_size = select_indexer_chunk_size(run_.indexer_max_chunk_size, keys.value_or(0));
     micro_batch.work = make_work(micro_batch.chunks, run_.format.page_size, chunk_size);
+    micro_batch.taken_rows.resize(micro_batch.chunks.size());
     if (keys) report_indexer(micro_batch.work, *keys);
     ChoiceRecorder recorder = stage_.recorder(micro_batch.work, poll);
     recorder.read_replays(micro_batch.chunks);
     stage_.run(micro_batch.work, recorder, {}, [&](const Pass& pass) { then(recorder, pass); });
+  }
+
+  /// Once its requests have its rows. A draft layer's rows come first, as they are saved with their pages.
+  void finish(const MicroBatch& micro_batch, const Poll& poll) {
+    if (drafter_) {
+      const FinishedPass pass = {micro_batch.chunks, micro_batch.work.batch, micro_batch.taken_rows,
+                                 seconds_since(micro_batch.started)};
+      speculate(pass, run_.speculation.tokens, *drafter_, policy_, scheduler_, poll);
+    }
+    for (std::size_t i = 0; i < micro_batch.chunks.size(); ++i) {
+      if (Sequence* sequence = micro_batch.chunks[i].sequence; micro_batch.taken_rows[i] > 0)
+        scheduler_.save(*sequence, sequence->finished());
+    }
   }
 
   void report_indexer(const ScheduledBatch& work, int64_t keys) {
@@ -286,23 +366,36 @@ class Engine::State {
     const int64_t vocab_size = run_.model.vocab_size;
     const int64_t count = std::ssize(logits) / vocab_size;
     const auto logit_rows = std::span(batch.logit_rows).subspan(micro_batch.next_logit_row);
-    std::vector<RowOutcome> outcomes(count);
-    for (const int32_t row : logit_rows.first(count)) {
-      if (const auto [chunk, position] = micro_batch.locate(row); chunk.is_wanted())
-        chunk.sequence->consult_grammar(position);
-    }
-    Executor* const idle = count == 1 ? pool_.get() : nullptr;  // the pool runs a lone task on this thread
-    pool_->run(count, [&](int64_t i, int /*worker*/) {
+    const auto logits_of = [&](int64_t i) { return logits.subspan(i * vocab_size, vocab_size); };
+    // What a draft's row draws depends on the rows before it, so those are evaluated in turn, and the others at once.
+    const auto comes_first = [](const ScheduledChunk& chunk, int64_t position) {
+      return chunk.is_wanted() && (!chunk.decodes || position == chunk.first_position);
+    };
+    std::vector<int64_t> at_once;
+    for (int64_t i = 0; i < count; ++i) {
       const auto [chunk, position] = micro_batch.locate(logit_rows[i]);
-      if (chunk.is_wanted())
-        outcomes[i] = chunk.sequence->evaluate(position, logits.subspan(i * vocab_size, vocab_size), idle);
+      if (!comes_first(chunk, position)) continue;
+      chunk.sequence->consult_grammar(position);
+      at_once.push_back(i);
+    }
+    std::vector<RowOutcome> outcomes(count);
+    Executor* const idle = at_once.size() == 1 ? pool_.get() : nullptr;  // the pool runs a lone task on this thread
+    pool_->run(std::ssize(at_once), [&](int64_t task, int /*worker*/) {
+      const auto [chunk, position] = micro_batch.locate(logit_rows[at_once[task]]);
+      outcomes[at_once[task]] = chunk.sequence->evaluate(position, logits_of(at_once[task]), idle);
     });
     const int64_t end = count < std::ssize(logit_rows) ? logit_rows[count] : batch.rows();
     micro_batch.next_logit_row += count;
     for (int64_t row = std::exchange(micro_batch.next_row, end), used = 0; row < end; ++row) {
-      RowOutcome outcome = used < count && logit_rows[used] == row ? std::move(outcomes[used++]) : RowOutcome();
+      const int64_t index = used < count && logit_rows[used] == row ? used++ : -1;
       const auto [chunk, position] = micro_batch.locate(row);
-      if (chunk.is_wanted()) advance(*chunk.sequence, position, recorder.choices(row), std::move(outcome));
+      if (!chunk.is_wanted()) continue;
+      if (!comes_first(chunk, position)) {
+        chunk.sequence->consult_grammar(position);
+        outcomes[index] = chunk.sequence->evaluate(position, logits_of(index), pool_.get());
+      }
+      ++micro_batch.taken_rows[&chunk - micro_batch.chunks.data()];
+      advance(*chunk.sequence, position, recorder.choices(row), index < 0 ? RowOutcome() : std::move(outcomes[index]));
     }
   }
 
@@ -324,13 +417,16 @@ class Engine::State {
   LogSink log_;
   std::shared_ptr<Ranks> ranks_;
   Link* link_;  ///< null without ranks
-  EngineSettings given_;
   Setup setup_;
   const Resolved& run_;
   std::shared_ptr<ThreadPool> pool_;
-  Stage stage_;
+  Stages stages_;
+  Stage& stage_;
+  std::unique_ptr<SavedPrefixes> saved_;
   std::unique_ptr<Pipeline> pipeline_;
   Scheduler scheduler_;
+  std::unique_ptr<Drafter> drafter_;
+  DraftPolicy policy_;
   std::map<RequestId, std::unique_ptr<Sequence>> sequences_;
   std::vector<RequestId> advanced_;      ///< has room for every running request
   std::list<MicroBatch> micro_batches_;  ///< on other ranks, oldest first
@@ -380,13 +476,24 @@ bool Engine::step(const std::function<void()>& poll) { return state_->step(poll)
 void Engine::follow(const std::function<void()>& poll) { state_->follow(poll); }
 int Engine::rank() const { return state_->rank(); }
 const Output& Engine::output(RequestId id) const { return state_->find(id).output; }
-Output Engine::release(RequestId id) { return state_->release(id); }
+Output Engine::release(RequestId id, std::optional<int64_t> kept_tokens) { return state_->release(id, kept_tokens); }
 bool Engine::flush_cache() { return state_->flush_cache(); }
 const EngineInfo& Engine::info() const { return state_->setup().info; }
 const EngineSettings& Engine::settings() const { return state_->setup().settings; }
 const MemoryPlan& Engine::plan() const { return state_->setup().plan; }
 std::vector<Allocation> Engine::allocations() const { return state_->allocations(); }
 EngineStats Engine::stats() const { return state_->stats(); }
+
+void Engine::update_weights(const std::filesystem::path& folder, const std::optional<std::string>& version) {
+  state_->update_weights([&](Stages& stages) { return stages.load(folder); }, &folder, version);
+}
+
+void Engine::update_weights(std::span<const NamedTensor> tensors, const std::optional<std::string>& version) {
+  if (tensors.empty()) fail("the update holds no tensors; give at least one");
+  std::vector<StoredTensor> stored;
+  for (const NamedTensor& tensor : tensors) stored.push_back({tensor.dtype, tensor.shape, tensor.bytes, tensor.name});
+  state_->update_weights([&](Stages& stages) { return stages.load(stored); }, nullptr, version);
+}
 
 Output Engine::generate(Request request) {
   const RequestId id = submit(std::move(request));

@@ -1,6 +1,6 @@
 #include "engine/pipeline.h"
 
-#include "distributed/wire.h"
+#include "engine/agreement.h"
 
 namespace fulmen {
 namespace {
@@ -28,6 +28,12 @@ void list_fields(auto& wire, auto& work) {
   wire(work.nan_scores);
 }
 
+void list_texts(auto& wire, auto& order) {
+  wire(order.folder);
+  wire(order.checksum);
+  wire(order.failure);
+}
+
 /// Cuts the next values off a payload, all of whose values have four bytes.
 template <class Value>
 std::span<Value> take(std::span<std::byte>& payload, std::size_t count) {
@@ -49,7 +55,8 @@ void take_choices(const ChoiceRecorder& recorder, int64_t layer, std::span<std::
 
 }  // namespace
 
-Pipeline::Pipeline(Link& link, Stage& stage, const Resolved& run) : link_(link), stage_(stage), run_(run) {
+Pipeline::Pipeline(Link& link, Stages& stages, const Resolved& run)
+    : link_(link), stages_(stages), stage_(stages.main()), run_(run) {
   link_.reserve(run.scratch.message);
 }
 
@@ -66,6 +73,7 @@ void Pipeline::hand_on(const ScheduledBatch& work, const ChoiceRecorder& recorde
                        const Link::Poll& poll) {
   const int64_t layer = stage_.layers().end;
   WireWriter header;
+  header(Kind::pass);
   list_fields(header, work);
   const Handover handover = stage_.handover(work, pass);
   Parts parts = {std::as_bytes(handover.residual), std::as_bytes(handover.selected)};
@@ -73,10 +81,56 @@ void Pipeline::hand_on(const ScheduledBatch& work, const ChoiceRecorder& recorde
   send(header.bytes, parts, poll);
 }
 
-void Pipeline::run_next_pass(const Link::Poll& poll) {
-  auto [bytes, payload] = receive(poll);
-  ScheduledBatch work;
+void Pipeline::send(const Order& order) {
+  WireWriter header;
+  header(order.kind);
+  list_texts(header, order);
+  link_.send((link_.rank() + 1) % link_.size(), header.bytes);
+}
+
+Pipeline::Order Pipeline::send_round(const Order& order) {
+  send(order);
+  const std::string bytes = receive({}).header;
   WireReader header(bytes);
+  Order back = {};
+  header(back.kind);
+  list_texts(header, back);
+  return back;
+}
+
+void Pipeline::update_others(const std::filesystem::path& folder) {
+  const std::string failure =
+      send_round({Kind::load, folder.string(), sample_checksum(Shards(folder, {})), ""}).failure;
+  send_round({failure.empty() ? Kind::use : Kind::discard, "", "", ""});
+  if (!failure.empty()) fail(failure);
+}
+
+void Pipeline::carry_out(Order& order) {
+  if (order.kind == Kind::use) stages_.use(std::move(loaded_));
+  loaded_ = {};
+  if (order.kind != Kind::load || !order.failure.empty()) return;
+  try {
+    if (sample_checksum(Shards(order.folder, {})) != order.checksum)
+      fail(order.folder, " holds other weights than on rank 0; give every rank the same checkpoint");
+    loaded_ = stages_.load(order.folder);
+  } catch (const std::exception& error) {
+    order.failure = concat(link_.name(link_.rank()), ": ", error.what());
+  }
+}
+
+void Pipeline::follow_next(const Link::Poll& poll) {
+  const auto [bytes, payload] = receive(poll);
+  WireReader header(bytes);
+  Order order = {};
+  header(order.kind);
+  if (order.kind == Kind::pass) return run_pass(header, payload, poll);
+  list_texts(header, order);
+  carry_out(order);
+  send(order);
+}
+
+void Pipeline::run_pass(WireReader& header, std::span<std::byte> payload, const Link::Poll& poll) {
+  ScheduledBatch work;
   list_fields(header, work);
   const int64_t layer = stage_.layers().first;
   const Handover handover = {take<float>(payload, work.batch.rows() * run_.model.residual_width()),
@@ -99,21 +153,25 @@ void Pipeline::send_logits(const ScheduledBatch& work, const ChoiceRecorder& rec
   header(work.nan_scores);
   Parts parts;
   add_choices(recorder, stage_.layers().end, parts);
+  parts.push_back(std::as_bytes(stage_.states(work, pass)));
   stage_.predict(work, pass, [&](std::span<float> logits) {
     parts.push_back(std::as_bytes(logits));
     send(header.bytes, std::exchange(parts, {}), poll);
   });
 }
 
-std::span<float> Pipeline::receive_logits(ScheduledBatch& work, const ChoiceRecorder& recorder, bool is_first,
+Pipeline::Logits Pipeline::receive_logits(ScheduledBatch& work, const ChoiceRecorder& recorder, bool is_first,
                                           const Link::Poll& poll) {
   auto [header, payload] = receive(poll);
+  Logits result;
   if (is_first) {
     WireReader read(header);
     read(work.nan_scores);
     take_choices(recorder, std::ssize(run_.model.layers), payload);
+    if (run_.hands_on_states()) result.states = take<float>(payload, work.batch.rows() * run_.model.residual_width());
   }
-  return take<float>(payload, payload.size() / sizeof(float));
+  result.logits = take<float>(payload, payload.size() / sizeof(float));
+  return result;
 }
 
 }  // namespace fulmen

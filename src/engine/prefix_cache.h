@@ -68,6 +68,7 @@ class PrefixCache {
   void attach_state(int32_t page, int32_t slot);
   /// Makes a page's copy the last to be evicted, and immune to demote_state.
   void favour_state(int32_t page);
+  [[nodiscard]] bool is_favoured(int32_t page) const { return entries_.at(page).favoured; }
   /// Makes it the first.
   void demote_state(int32_t page);
 

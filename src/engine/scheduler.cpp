@@ -59,6 +59,7 @@ std::vector<ScheduledChunk> Scheduler::place_and_share() {
   admit_waiting();
   std::vector<ScheduledChunk> chunks = share_rows();
   std::erase_if(chunks, [](const ScheduledChunk& chunk) { return chunk.rows == 0; });
+  if (limits_.speculates) add_drafts(chunks);
   for (ScheduledChunk& chunk : chunks) {
     CacheAllocation& place = chunk.sequence->allocation;
     if (!place.lease) place.lease = std::make_shared<int>();
@@ -125,6 +126,7 @@ void Scheduler::interrupted() {
   for (Sequence* sequence : running_) {
     sequence->allocation.scheduled_rows = 0;
     sequence->allocation.lease.reset();
+    sequence->allocation.draft = {};
   }
 }
 
@@ -154,6 +156,7 @@ Scheduler::Room Scheduler::admit(Sequence& sequence) {
   if (room != Room::found) return room;
   if (!sequence.started) prompt_tokens_ += sequence.output.prompt_tokens;
   sequence.started = true;
+  if (saved_ != nullptr && uses_cache(sequence)) hold_saved_pages(sequence);
   if (sequence.capture) sequence.capture->reserve(rows_in_pages(sequence));
   skip_cached_pages(sequence, 0);
   while (missing_pages(sequence) > 0) add_page(sequence.allocation);
@@ -188,6 +191,7 @@ std::vector<ScheduledChunk> Scheduler::share_rows() const {
       prompts.push_back(&chunk);
     } else if (decoding < most_decoding) {
       chunk.rows = 1;
+      chunk.decodes = true;
       ++decoding;
     }
   }
@@ -219,7 +223,28 @@ void Scheduler::advanced(Sequence& sequence) {
     sequence.capture->share(index, cache_.capture(page));
     count_shared_capture(sequence, index);
   }
+  if (place.draft.unjudged > 0) judge_draft(sequence);
   if (sequence.finished()) remove(sequence);
+}
+
+/// It has room for all its pages, so those from the disk take none from another request.
+void Scheduler::hold_saved_pages(Sequence& sequence) {
+  const std::vector<int32_t> restored = saved_->restore(sequence, cache_);
+  const auto release = [&] {
+    for (auto page = restored.rbegin(); page != restored.rend(); ++page) cache_.release(*page);
+  };
+  try {
+    hold_cached_pages(sequence);
+  } catch (...) {
+    release();
+    throw;
+  }
+  release();
+  trim_captures_for(sequence);
+}
+
+void Scheduler::save(Sequence& sequence, bool has_ended) {
+  if (saved_ != nullptr && uses_cache(sequence)) saved_->save(sequence, cache_, has_ended);
 }
 
 std::vector<int32_t> Scheduler::find_cached_pages(const Sequence& sequence) const {
@@ -323,9 +348,9 @@ std::span<const int32_t> Scheduler::page_tokens(const Sequence& sequence, int64_
   return sequence.tokens().subspan(index * limits_.page_size, limits_.page_size);
 }
 
-/// Its rows once the pages that it needs now are full.
+/// Its rows once the pages that it has or needs now are full.
 int64_t Scheduler::rows_in_pages(const Sequence& sequence) const {
-  return ceil_div(std::ssize(sequence.tokens()), limits_.page_size) * limits_.page_size;
+  return (std::ssize(sequence.allocation.pages) + std::max<int64_t>(missing_pages(sequence), 0)) * limits_.page_size;
 }
 
 bool Scheduler::trim_captures_for(const Sequence& sequence) {
@@ -362,6 +387,11 @@ bool Scheduler::flush() {
   return true;
 }
 
+void Scheduler::drop_all_pages() {
+  preempt_all();
+  cache_.flush();
+}
+
 void Scheduler::report(EngineStats& stats) const {
   stats.free_pages = cache_.available();
   stats.total_pages = cache_.total();
@@ -373,6 +403,10 @@ void Scheduler::report(EngineStats& stats) const {
   stats.prompt_tokens = prompt_tokens_;
   stats.cached_tokens = cached_tokens_;
   stats.preemptions = preemptions_;
+  stats.restored_tokens = saved_ == nullptr ? 0 : saved_->restored_tokens();
+  stats.verify_steps = verify_steps_;
+  stats.draft_tokens = draft_tokens_;
+  stats.accepted_tokens = accepted_tokens_;
   stats.capture_bytes = reserved_capture_bytes() + cache_.capture_bytes();
 }
 

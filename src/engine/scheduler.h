@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "engine/prefix_cache.h"
+#include "engine/saved_prefixes.h"
 #include "engine/sequence.h"
 
 namespace fulmen {
@@ -15,6 +16,7 @@ struct ScheduledChunk {
   int64_t first_position;
   int64_t rows;
   std::weak_ptr<int> lease = {};
+  bool decodes = false;  ///< then any rows after its first are a draft
 
   /// False once the sequence has ended or lost its place, after which it may no longer exist.
   [[nodiscard]] bool is_wanted() const { return !lease.expired(); }
@@ -35,28 +37,38 @@ class Scheduler {
     int64_t capture_bytes;
     bool caches_prefixes;
     int64_t passes;  ///< under way at once; they run and end in order
+    bool speculates = false;
   };
 
   using CopySlot = std::function<void(int32_t from, int32_t to)>;
 
-  Scheduler(const Limits& limits, CopySlot copy_slot)
-      : limits_(limits), copy_slot_(std::move(copy_slot)), cache_(limits.pages, limits.slots) {}
+  /// `saved` may be null, and must outlive it.
+  Scheduler(const Limits& limits, CopySlot copy_slot, SavedPrefixes* saved = nullptr)
+      : limits_(limits), copy_slot_(std::move(copy_slot)), saved_(saved), cache_(limits.pages, limits.slots) {}
 
   void add(Sequence& sequence);
   /// Frees its pages, and never fails. It may be waiting, running or already removed.
   void remove(Sequence& sequence);
 
-  /// One token of each decoding request, which several passes divide among them, and up to a chunk of others. Empty
-  /// when there is nothing to do before a pass ends.
+  /// One token of each decoding request, which several passes divide among them, up to a chunk of others, and drafts
+  /// in the rows that are left. Empty when there is nothing to do before a pass ends.
   std::vector<ScheduledChunk> next_chunks();
-  /// After some of its rows have run: caches the pages that they filled, and removes it if it has finished.
+  /// After some of its rows have run: caches the pages that they filled, and removes it if it has finished. If it
+  /// drew another token than was drafted, the rest of its chunk is no longer wanted.
   /// If that fails, the caller must remove it.
   void advanced(Sequence& sequence);
+  /// Gives a decoding request pages for up to that many further tokens, as far as no other is short of them. Returns
+  /// how many have a place.
+  int64_t make_room_for_draft(Sequence& sequence, int64_t tokens);
+  /// Between passes: writes its newly cached pages to disk, or at its end any that the disk lacks.
+  void save(Sequence& sequence, bool has_ended);
   /// After a step that broke off: takes back all passes under way. Pages can be written again, but state in a slot may
   /// have moved on already.
   void interrupted();
   /// Empties the prefix cache, unless there are requests.
   bool flush();
+  /// Empties it in any case. Running requests lose their pages, and wait again.
+  void drop_all_pages();
 
   void report(EngineStats& stats) const;
 
@@ -77,6 +89,9 @@ class Scheduler {
   Room admit(Sequence& sequence);
   Room find_room(Sequence& sequence);
   [[nodiscard]] std::vector<ScheduledChunk> share_rows() const;
+  void add_drafts(std::span<ScheduledChunk> chunks);
+  void judge_draft(Sequence& sequence);
+  void hold_saved_pages(Sequence& sequence);
 
   Queue& queue_of(const Sequence& sequence) { return sequence.capture ? waiting_to_capture_ : waiting_plain_; }
   [[nodiscard]] bool uses_cache(const Sequence& sequence) const { return limits_.caches_prefixes && !sequence.replay; }
@@ -100,6 +115,7 @@ class Scheduler {
 
   Limits limits_;
   CopySlot copy_slot_;
+  SavedPrefixes* saved_;
   PrefixCache cache_;
   Queue waiting_plain_;
   Queue waiting_to_capture_;
@@ -107,6 +123,9 @@ class Scheduler {
   int64_t preemptions_ = 0;
   int64_t prompt_tokens_ = 0;
   int64_t cached_tokens_ = 0;
+  int64_t verify_steps_ = 0;
+  int64_t draft_tokens_ = 0;
+  int64_t accepted_tokens_ = 0;
 };
 
 }  // namespace fulmen

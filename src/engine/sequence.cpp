@@ -66,9 +66,12 @@ void Sequence::check_logprobs() const {
                                     std::pair("logprob_start_len", request_.logprob_start_len >= 0)}) {
     if (given && !request_.return_logprob) fail(name, " has no effect unless return_logprob is true; set that too");
   }
-  if (const int64_t bytes = 4 * most_rows() * vocab_size;
-      request_.return_logits && bytes > setup_.info.max_reply_bytes) {
-    fail("returning the logits of ", most_rows(), " tokens takes ", bytes,
+  if (request_.return_draft_logits && !setup_.run.draft)
+    fail("return_draft_logits needs a drafter that has logits; set speculative_config.method to mtp or draft_model");
+  const int64_t rows = (request_.return_logits ? most_rows() : 0) +
+                       (request_.return_draft_logits ? max_new_tokens_ * setup_.run.speculation.tokens : 0);
+  if (const int64_t bytes = 4 * rows * vocab_size; bytes > setup_.info.max_reply_bytes) {
+    fail("returning the logits of ", rows, " tokens takes ", bytes,
          " bytes, over a quarter of this machine's memory; shorten the prompt or lower max_new_tokens");
   }
 }
@@ -212,6 +215,18 @@ void Sequence::emit(int32_t next, std::optional<PositionLogprobs> logprobs) {
 void Sequence::abort(std::string error) {
   output.finish = Finish::abort;
   output.error = std::move(error);
+}
+
+int64_t Sequence::keep_only(int64_t new_tokens) {
+  const int64_t dropped = std::ssize(output.output_ids) - new_tokens;
+  if (dropped <= 0) return 0;
+  output.output_ids.resize(new_tokens);
+  tokens_.resize(tokens_.size() - dropped);
+  output.output_logprobs.resize(output.output_logprobs.size() - std::min(dropped, std::ssize(output.output_logprobs)));
+  output.computed_tokens = std::ssize(tokens_) - 1;
+  if (request_.return_logits) output.logits.resize(output.computed_tokens * setup_.run.model.vocab_size);
+  output.finish = Finish::running;
+  return dropped;
 }
 
 void Sequence::abort_for_memory() {

@@ -3,6 +3,7 @@
 #include <memory>
 #include <span>
 
+#include "base/digest.h"
 #include "engine/capture.h"
 #include "engine/replay.h"
 #include "engine/setup.h"
@@ -16,6 +17,19 @@ void make_room(std::vector<T>& values, std::size_t count = 1) {
   if (values.capacity() < values.size() + count) values.reserve(values.size() + values.size() / 2 + count);
 }
 
+struct Guess {
+  int32_t token;
+  int32_t confidence;  ///< a class, whose odds are learnt
+};
+
+/// The tokens that a request is expected to draw next.
+struct Draft {
+  int64_t first_position = 0;
+  std::vector<Guess> guesses;
+  int64_t worth_verifying = 0;  ///< leading guesses
+  int64_t unjudged = 0;         ///< rows of a pass under way
+};
+
 /// A request's place in the caches, all of which a preemption takes away.
 struct CacheAllocation {
   std::vector<int32_t> pages;
@@ -26,6 +40,7 @@ struct CacheAllocation {
   int64_t shared_capture_bytes = 0;
   std::optional<int32_t> slot;    ///< where the model keeps state for each request
   std::vector<StateCopy> copies;  ///< that passes under way leave for the prefix cache, latest first
+  Draft draft;
 
   [[nodiscard]] int64_t next_row() const { return std::max(rows, scheduled_rows); }
 };
@@ -61,6 +76,19 @@ class Sequence {
     return !output.output_ids.empty() && allocation.rows + 1 == std::ssize(tokens_);
   }
 
+  /// The most tokens that it may draft now: no row may lie past its last.
+  [[nodiscard]] int64_t room_for_draft() const {
+    return replay ? 0 : max_new_tokens_ - 1 - std::ssize(output.output_ids);
+  }
+  /// Its own or its draft's.
+  [[nodiscard]] int32_t token_at(int64_t position) const {
+    const Draft& draft = allocation.draft;
+    return position < std::ssize(tokens_) ? tokens_[position] : draft.guesses[position - draft.first_position].token;
+  }
+  [[nodiscard]] bool wants_draft_logits() const { return request_.return_draft_logits; }
+  /// Whether some of its output has come from the weights.
+  [[nodiscard]] bool has_results() const { return output.computed_tokens > (capture ? 0 : first_scored_row()); }
+
   /// The leading rows whose logits it has no more use for.
   [[nodiscard]] int64_t skippable_rows() const;
   /// Counts those before `rows` as run, and returns how many of them it had never run itself.
@@ -76,6 +104,14 @@ class Sequence {
   void advance(RowOutcome outcome);
   /// Keeps the tokens that are whole, and drops the capture. It allocates nothing.
   void abort_for_memory();
+  void abort(std::string error);
+  /// For a request whose rows have all been dropped, and that has no results.
+  void restart() {
+    output.computed_tokens = output.cached_tokens = saved_pages = 0;
+    page_keys.clear();
+  }
+  /// Drops the reply's later tokens, as if it had been ended before they came. Returns their number.
+  int64_t keep_only(int64_t new_tokens);
   /// Adds the captured rows that count, and hands the output over.
   Output take_output();
 
@@ -86,6 +122,8 @@ class Sequence {
   bool started = false;
   std::optional<Capture> capture;
   std::optional<Replay> replay;
+  std::vector<Digest> page_keys;  ///< under which its leading pages are saved
+  int64_t saved_pages = 0;
 
  private:
   void check_prompt() const;
@@ -95,7 +133,6 @@ class Sequence {
   [[nodiscard]] int64_t logprob_bytes(int64_t positions) const;
   void emit(int32_t next, std::optional<PositionLogprobs> logprobs);
   [[nodiscard]] int32_t draw(std::span<float> logits, Executor* threads) const;
-  void abort(std::string error);
   [[nodiscard]] int64_t first_scored_row() const;
   [[nodiscard]] PositionLogprobs logprobs(std::span<const float> logits, int32_t token) const;
 

@@ -15,6 +15,20 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr int64_t kSavedPrefixBytes = int64_t{16} << 30;
+
+const EngineSettings& checked(const EngineSettings& settings) {
+  if (settings.prefix_cache_dir.empty()) {
+    if (settings.prefix_cache_dir_bytes)
+      fail("prefix_cache_dir_bytes has no effect without prefix_cache_dir; set that too");
+    return settings;
+  }
+  if (settings.disable_radix_cache) fail("prefix_cache_dir needs the prefix cache; leave out disable_radix_cache");
+  if (settings.pipeline_parallel_size > 1)
+    fail("prefix_cache_dir works only in one process; leave it out of a pipeline");
+  return settings;
+}
+
 Capacity require_fit(const MemoryPlan& plan) {
   if (!plan.problems.empty()) fail(plan.problems.front());
   return plan.capacity.value_or(Capacity{});
@@ -86,6 +100,9 @@ EngineSettings with_resolved(EngineSettings settings, const Setup& setup) {
   settings.max_total_tokens = info.max_total_tokens;
   if (setup.plan.capture.enabled) settings.capture_memory_bytes = setup.plan.capture.host_bytes;
   settings.reply_memory_bytes = setup.plan.stages[0].bytes_of("replies");
+  settings.speculative_config = setup.run.speculation.spelled_out(settings.speculative_config);
+  if (!settings.prefix_cache_dir.empty())
+    settings.prefix_cache_dir_bytes = settings.prefix_cache_dir_bytes.value_or(kSavedPrefixBytes);
   if (info.selecting_layers == 0) return settings;
   settings.attention_config.indexer_kv_dtype = info.indexer_kv_dtype;
   settings.index_topk = info.index_topk;
@@ -120,8 +137,9 @@ std::string describe_for_traces(const Setup& setup, const std::string& model_nam
 
 }  // namespace
 
-Setup::Setup(const fs::path& folder, const EngineSettings& given, const std::string& model_name)
-    : configured(is_gguf(folder) ? folder : folder / "config.json", given),
+Setup::Setup(const fs::path& folder, const EngineSettings& asked, const std::string& model_name)
+    : given(checked(asked)),
+      configured(is_gguf(folder) ? folder : folder / "config.json", given),
       packing(read_packing(configured.config, folder)),
       run(configured, {given}),
       plan(make_plan(run, {given}, CheckHost::always)),
@@ -130,7 +148,7 @@ Setup::Setup(const fs::path& folder, const EngineSettings& given, const std::str
       settings(with_resolved(given, *this)),
       trace_settings(describe_for_traces(*this, model_name.empty() ? folder.string() : model_name)) {}
 
-void Setup::limit_caches(const EngineSettings& given, const Capacity& most) {
+void Setup::limit_caches(const Capacity& most) {
   plan = make_plan(run, {given}, CheckHost::always, most);
   capacity = require_fit(plan);
   info = describe(run, plan, capacity, info.eos_token_ids);

@@ -9,13 +9,14 @@ namespace fulmen {
 
 /// A model's config and the user's settings, checked, resolved and planned before anything is allocated.
 struct Setup {
-  Setup(const std::filesystem::path& folder, const EngineSettings& given, const std::string& model_name);
+  Setup(const std::filesystem::path& folder, const EngineSettings& asked, const std::string& model_name);
 
   /// Plans again, with no more blocks and slots than `most` has.
-  void limit_caches(const EngineSettings& given, const Capacity& most);
+  void limit_caches(const Capacity& most);
   /// Says what was resolved, and gives the plan's warnings.
   void write_log(const LogSink& log, int rank) const;
 
+  EngineSettings given;
   ConfiguredModel configured;
   Packing packing;
   Resolved run;

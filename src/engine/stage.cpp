@@ -3,7 +3,6 @@
 #include <bit>
 
 #include "engine/batch.h"
-#include "model/unread.h"
 
 namespace fulmen {
 namespace {
@@ -11,24 +10,8 @@ namespace {
 /// Shorter contexts share a recording, which costs them next to nothing.
 constexpr int64_t kLeastRecordedContext = 4096;
 
-LayerRange layers_of(const StagePlan& stage) { return {stage.first_layer, stage.first_layer + stage.layers}; }
-
 CacheLayout layout_of(const Resolved& run, LayerRange layers) {
   return {run.model, std::span(run.model.layers).first(layers.end).subspan(layers.first), run.format};
-}
-
-/// A dry run, which also finds any fault in the checkpoint before minutes are spent on copying it.
-DryRun dry_run(const Resolved& run, Checkpoint& checkpoint, LayerRange layers) {
-  MeasuringBackend backend(run.devices.kind);
-  WeightLoader weights(run.model, &checkpoint, run.places_on(backend));
-  run.configured.family.load(weights, layers);
-  refuse_unread(run.model, checkpoint, layers);
-  return {weights.placed_bytes(), weights.quantised_weights()};
-}
-
-WeightPlaces with_progress(WeightPlaces places, const LoadProgress& progress, int64_t total) {
-  if (progress) places.on_quantised = [progress, total](int64_t done) { progress(done, total); };
-  return places;
 }
 
 int64_t power_of_two_within(int64_t least, int64_t most) {
@@ -37,19 +20,11 @@ int64_t power_of_two_within(int64_t least, int64_t most) {
 
 }  // namespace
 
-Stage::Stage(const std::filesystem::path& folder, const Setup& setup, int rank, Context context, LogSink log,
-             const LoadProgress& on_quantise)
-    : run_(setup.run),
-      layers_(layers_of(setup.plan.stages[rank])),
+Stage::Stage(const Setup& setup, const Resolved& run, LayerRange layers, Context context, LogSink log)
+    : run_(run),
+      layers_(layers),
       hardware_(run_, std::move(context)),
       backend_(hardware_.device()),
-      checkpoint_(folder, setup.packing, run_.model.names.renamings),
-      dry_run_(dry_run(run_, checkpoint_, layers_)),
-      weight_memory_(backend_.allocate(dry_run_.placed_bytes)),
-      weights_(run_.model, &checkpoint_,
-               with_progress(run_.places_on(backend_, hardware_.threads(), Arena(weight_memory_.data())), on_quantise,
-                             dry_run_.quantised_weights)),
-      model_(setup.configured.family.load(weights_, layers_)),
       cache_(backend_, run_.model, layout_of(run_, layers_), layers_.first, setup.capacity.blocks,
              setup.capacity.slots),
       workspace_(backend_.allocate(run_.scratch.activations), backend_.shares_host_memory()),
@@ -61,16 +36,17 @@ Stage::Stage(const std::filesystem::path& folder, const Setup& setup, int rank, 
                run_.precision},
       records_(backend_.records() && !setup.settings.disable_cuda_graph),
       log_(std::move(log)) {
-  if (run_.quantization && dry_run_.quantised_weights == 0 && log_) {
-    log_(LogLevel::warning,
-         concat("quantization is ", setup.settings.quantization, ", but no matrix has more bits than that"));
-  }
   staging_.reserve(backend_, run_.scratch.capture_staging);
-  if (run_.parallel.pipeline > 1) checkpoint_.drop_unread();
+}
+
+void Stage::use(std::unique_ptr<Weights> weights) {
+  hardware_.drain();
+  recordings_.clear();
+  weights_ = std::move(weights);
 }
 
 std::vector<Allocation> Stage::allocations() const {
-  return {{"weights", weight_memory_.size},
+  return {{"weights", weights_->placed_bytes()},
           {"activations", workspace_.size()},
           {"indexer queries", index_queries_.size()},
           {"kernel scratch", hardware_.device_scratch_bytes()},
@@ -88,11 +64,12 @@ ChoiceRecorder Stage::recorder(const ScheduledBatch& work, const std::function<v
   return {run_, backend_, staging_, work, layers_.first, poll};
 }
 
-/// Steps that only decode share a recording for each power of two of rows and of context.
+/// Steps that only decode or verify drafts share a recording for each power of two of rows and of context.
 StepShape Stage::padded(const StepShape& shape) const {
   const int64_t rows = power_of_two_within(shape.rows, run_.max_running);
   const int64_t pages = std::max(shape.table_width, kLeastRecordedContext / run_.format.page_size);
-  return {rows, rows, power_of_two_within(pages, run_.table_width), 1, rows};
+  return {rows, rows, power_of_two_within(pages, run_.table_width),
+          shape.longest == 1 ? 1 : std::min(1 + run_.speculation.tokens, rows), rows};
 }
 
 /// A graph that cannot be made costs only speed, so the steps then go on without any.
@@ -105,14 +82,14 @@ void Stage::replay(Pass& pass, ChoiceRecorder& recorder, int64_t chunk_rows, con
   const Recordings::Step* step = nullptr;
   try {
     step = &recordings_.find_or_add({pass.inputs.shape, chunk_rows, signature},
-                                    [&] { return backend_.record([&] { model_->forward(pass); }); });
+                                    [&] { return backend_.record([&] { model().forward(pass); }); });
   } catch (const GpuError& error) {
     records_ = false;
     recordings_.clear();
     if (log_)
       log_(LogLevel::warning, concat("decode steps will run without CUDA graphs, which is slower: ", error.what()));
     recorder.rewind();
-    return model_->forward(pass);
+    return model().forward(pass);
   }
   (*step)();
   ++replayed_steps_;
@@ -122,7 +99,8 @@ void Stage::run(ScheduledBatch& work, ChoiceRecorder& recorder, Handover handove
   const StepShape shape = StepShape::of(work.batch);
   const int64_t chunk_rows = run_.indexer_pass_rows(work.indexer_chunk_size);
   const std::optional<const void*> signature = recorder.signature();
-  const bool replays = records_ && shape.longest == 1 && shape.state_copies <= shape.rows && signature;
+  const bool replays = records_ && shape.longest <= 1 + run_.speculation.tokens && shape.rows <= run_.max_running &&
+                       shape.state_copies <= shape.rows && signature;
   const Temporaries scope(runtime_);
   Pass pass(runtime_, run_.model, replays ? padded(shape) : shape, recorder);
   check_weights();
@@ -135,7 +113,7 @@ void Stage::run(ScheduledBatch& work, ChoiceRecorder& recorder, Handover handove
     replay(pass, recorder, std::min(chunk_rows, pass.rows()), signature.value_or(nullptr));
   } else {
     pass.indexer_chunks = indexer_passes(work, chunk_rows);
-    model_->forward(pass);
+    model().forward(pass);
   }
   recorder.end(pass);
   backend_.download(pass.host_inputs.nan_scores, pass.inputs.nan_scores, sizeof(int64_t));
@@ -145,12 +123,19 @@ void Stage::run(ScheduledBatch& work, ChoiceRecorder& recorder, Handover handove
   then(pass);
 }
 
+std::span<const float> Stage::states(const ScheduledBatch& work, const Pass& pass) const {
+  if (!run_.hands_on_states()) return {};
+  const Tensor states = pass.download(model().states(pass).slice(0, work.batch.rows()));
+  backend_.wait();
+  return {states.data, static_cast<std::size_t>(states.rows * states.width)};
+}
+
 void Stage::predict(const ScheduledBatch& work, const Pass& pass, LogitSink take) {
   for (int64_t group = 0; group < logit_groups(work); ++group) {
     const Temporaries scope(pass);
     const int64_t first = group * kLogitRows;
     const std::span<float> logits =
-        model_->predict(pass, first, std::min(kLogitRows, std::ssize(work.batch.logit_rows) - first));
+        model().predict(pass, first, std::min(kLogitRows, std::ssize(work.batch.logit_rows) - first));
     check_weights();
     take(logits);
   }

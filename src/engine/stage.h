@@ -1,17 +1,11 @@
 #pragma once
 
 #include "engine/choice_recorder.h"
-#include "engine/hardware.h"
 #include "engine/recordings.h"
 #include "engine/setup.h"
+#include "engine/weights.h"
 
 namespace fulmen {
-
-/// What loading a stage comes to.
-struct DryRun {
-  int64_t placed_bytes;
-  int64_t quantised_weights;
-};
 
 /// This process's layers, with their caches and the memory that a pass works in. Without a pipeline, all layers.
 class Stage {
@@ -21,14 +15,18 @@ class Stage {
   /// Gets whole rows, in the host's memory.
   using LogitSink = FunctionRef<void(std::span<float> logits)>;
 
-  /// The setup must outlive it.
-  Stage(const std::filesystem::path& folder, const Setup& setup, int rank, Context context, LogSink log = {},
-        const LoadProgress& on_quantise = {});
+  /// `run` is the setup's own or its draft's, and must outlive it. It cannot run before it has weights.
+  Stage(const Setup& setup, const Resolved& run, LayerRange layers, Context context, LogSink log);
   Stage(const Stage&) = delete;
   Stage& operator=(const Stage&) = delete;
   ~Stage() { hardware_.drain(); }
 
-  [[nodiscard]] const Model& model() const { return *model_; }
+  /// No pass may be under way.
+  void use(std::unique_ptr<Weights> weights);
+  [[nodiscard]] const Weights& weights() const { return *weights_; }
+  [[nodiscard]] const Model& model() const { return weights_->model(); }
+  [[nodiscard]] const Resolved& resolved() const { return run_; }
+  [[nodiscard]] Hardware& hardware() { return hardware_; }
   [[nodiscard]] const Runtime& runtime() const { return runtime_; }
   [[nodiscard]] const PagedCache& cache() const { return cache_; }
   [[nodiscard]] LayerRange layers() const { return layers_; }
@@ -37,7 +35,10 @@ class Stage {
   /// The most of its activations' memory that a step has used.
   [[nodiscard]] int64_t peak_activation_bytes() const { return workspace_.peak(); }
   [[nodiscard]] int64_t replayed_steps() const { return replayed_steps_; }
-  void check_weights() const { checkpoint_.check_unchanged(); }
+  /// Any thread may call it. Weights that can be replaced lie in no file.
+  void check_weights() const {
+    if (!run_.updates_weights) weights_->checkpoint().check_unchanged();
+  }
 
   /// Only the latest is valid. The work and the poll must outlive it.
   ChoiceRecorder recorder(const ScheduledBatch& work, const std::function<void()>& poll);
@@ -48,6 +49,8 @@ class Stage {
   [[nodiscard]] Handover handover(const ScheduledBatch& work, const Pass& pass) const {
     return pass.handover(work.batch.rows(), run_.model.shared_selection_width(layers_.end));
   }
+  /// On the last stage: each row's input for a draft layer, as a temporary in the host's memory. Empty without one.
+  [[nodiscard]] std::span<const float> states(const ScheduledBatch& work, const Pass& pass) const;
   /// On the last stage: the logits of the batch's logit_rows, in logit_groups(work) calls.
   void predict(const ScheduledBatch& work, const Pass& pass, LogitSink take);
   /// Each has up to kLogitRows rows. There is always one, if only an empty one.
@@ -63,11 +66,7 @@ class Stage {
   LayerRange layers_;
   Hardware hardware_;
   Backend& backend_;
-  Checkpoint checkpoint_;
-  DryRun dry_run_;
-  Memory weight_memory_;  ///< on a GPU
-  WeightLoader weights_;
-  std::unique_ptr<Model> model_;
+  std::unique_ptr<Weights> weights_;
   PagedCache cache_;
   Workspace workspace_;
   Workspace host_workspace_;

@@ -60,7 +60,11 @@ MiniMaxM3Description::MiniMaxM3Description(const Json& root, const Config& confi
            .router_bias = "e_score_correction_bias",
            .routed = kNumberedMatrices,
            .renamings = kRenamings,
-           .skipped = {"mtp.", "vision_tower.", "multi_modal_projector.", "patch_merge_mlp."}};
+           .skipped = {"mtp.", "vision_tower.", "multi_modal_projector.", "patch_merge_mlp."},
+           .draft = prefix + "model.mtp.layers.0",
+           .draft_block = ".transformer_layer",
+           .draft_norm = ".final_layernorm"};
+  drafts_from_residual = true;
   kv = KvLayout::grouped(config["num_key_value_heads"].integer(1, heads), config["head_dim"].integer(2, kMaxDim));
   if (heads % kv.kv_heads != 0) config["num_key_value_heads"].refuse("it must divide num_attention_heads");
   rope = read_partial_rope(config, kv.key_dim);

@@ -110,7 +110,8 @@ DeepSeekV4Description::DeepSeekV4Description(const Config& config, const Indexer
            .routed = kNumberedMatrices,
            .shared = kNumberedMatrices,
            .renamings = kRenamings,
-           .skipped = {"mtp."}};
+           .skipped = {"mtp."},
+           .draft = "mtp.0"};
   cache_kind = CacheKind::compressed;
   kv = {1, head_dim, head_dim, 0};
   if (storage.matrices.scale_bytes == 4) storage.matrices.scale_bytes = 1;  // stored as exponents

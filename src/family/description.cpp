@@ -1,6 +1,7 @@
 #include "family/description.h"
 
 #include <algorithm>
+#include <tuple>
 
 namespace fulmen {
 
@@ -52,6 +53,26 @@ const LayerSpec& ModelDescription::layer(int64_t index) const {
 
 void ModelDescription::add_draft_weights(WeightSizes& sizes) const {
   sizes.plain(Split::none, (2 * hidden_size + 3) * hidden_size);
+}
+
+void ModelDescription::keep_only_draft() {
+  layers = {layer(std::ssize(layers))};
+  is_draft = true;
+}
+
+std::string_view ModelDescription::difference(const ModelDescription& other) const {
+  const auto differ = [&](const auto& part) { return part(*this) != part(other); };
+  using Model = const ModelDescription&;
+  if (differ([](Model m) { return std::tie(m.cache_kind, m.storage.is_gguf); }))
+    return "its family or its kind of file";
+  if (differ([](Model m) { return std::tie(m.vocab_size, m.hidden_size, m.heads, m.kv.kv_heads, m.layers); }))
+    return "its sizes or its layers";
+  if (differ([](Model m) { return std::tie(m.rope.frequencies, m.rope.amplitude); })) return "RoPE";
+  if (differ([](Model m) { return std::tie(m.indexer.topk, m.indexer.keep_last, m.indexer.block_size); }))
+    return "its indexer";
+  if (differ([](Model m) { return std::tie(m.experts.per_token, m.experts.groups, m.experts.scaling); }))
+    return "its routing";
+  return norm_eps == other.norm_eps ? "" : "rms_norm_eps";
 }
 
 void ModelDescription::override_indexer(const IndexerOverrides& overrides) {

@@ -38,6 +38,8 @@ struct LayerSpec {
   int64_t window = 0;       ///< rows of the attention cache that each request holds besides
   int64_t state_rows = 0;   ///< latest tokens for which each request also holds `state_width` floats
   int64_t state_width = 0;
+
+  bool operator==(const LayerSpec&) const = default;
 };
 
 /// The layers of one pipeline stage, or of the whole model.
@@ -81,6 +83,9 @@ struct TensorNames {
   std::span<const Renaming> renamings = {};  ///< from the names of transformers' modules
   std::vector<std::string> skipped = {};     ///< how the bare names of parts that never run begin
   bool drafts_follow_layers = false;         ///< whether draft layers are numbered on from the model's own
+  std::string draft = {};                    ///< the first draft layer's module
+  std::string draft_block = {};              ///< within that, as is the next
+  std::string draft_norm = {};
 };
 
 /// The user's say in the selection.
@@ -113,6 +118,10 @@ struct ModelDescription {
   }
   /// What a draft layer has besides a layer's own. It shares the model's embedding and head.
   virtual void add_draft_weights(WeightSizes& sizes) const;
+  /// Makes this the description of its first draft layer alone.
+  void keep_only_draft();
+  /// Names what a forward pass would do differently with the other's config; empty if nothing.
+  [[nodiscard]] std::string_view difference(const ModelDescription& other) const;
 
   std::string model_type;
   int64_t vocab_size;
@@ -138,6 +147,9 @@ struct ModelDescription {
   std::vector<LayerSpec> layers;
   std::optional<LayerSpec> draft;  ///< an MTP layer, in the families that have them
   int64_t draft_layers;            ///< that the checkpoint comes with
+  bool is_draft = false;
+  bool draft_shares_selection = false;  ///< whether a draft layer's later steps take the first one's
+  bool drafts_from_residual = false;    ///< whether a draft layer's next step takes its output before the norm
 
  protected:
   /// Lays the overrides over the family's own figures, and checks the result.

@@ -116,6 +116,9 @@ LatentDescription::LatentDescription(const Config& config, const IndexerOverride
   draft = {.indexer = IndexerRole::owner, .has_experts = expert_layers() > 0};
   names.skipped = {"mtp."};
   names.drafts_follow_layers = true;
+  names.draft = concat("model.layers.", layers.size());
+  draft_shares_selection = config["index_share_for_mtp_iteration"].flag_or(false);
+  names.draft_norm = ".shared_head.norm";
 }
 
 DeepSeekV32Description::DeepSeekV32Description(const Json& config, const IndexerOverrides& overrides)

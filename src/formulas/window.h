@@ -134,6 +134,7 @@ struct WindowIndices {
   int32_t* indices;  ///< [rows, window]
   int32_t* sizes;    ///< [rows]: each becomes `size`
   int32_t size;
+  int32_t spare_rows = 0;  ///< that a ring has besides the window's
 
   [[nodiscard]] constexpr int64_t tasks() const { return rows; }
   [[nodiscard]] constexpr int64_t width() const { return window; }
@@ -141,11 +142,12 @@ struct WindowIndices {
 
 template <class Team>
 FULMEN_FORMULA void compute(const WindowIndices& op, int64_t row, Team team) {
-  const int64_t ring = op.rows + op.row_request[row] * op.window;
+  const int64_t ring_rows = op.window + op.spare_rows;
+  const int64_t ring = op.rows + op.row_request[row] * ring_rows;
   const int64_t first_fresh = op.requests[op.row_request[row]].first_position;
   team.for_each(op.window, [&](int64_t i) {
     const int64_t position = op.lengths[row] - op.window + i;
-    const int64_t index = position < first_fresh ? ring + position % op.window : row - op.window + 1 + i;
+    const int64_t index = position < first_fresh ? ring + position % ring_rows : row - op.window + 1 + i;
     op.indices[row * op.window + i] = position < 0 ? -1 : static_cast<int32_t>(index);
   });
   if (team.leads()) op.sizes[row] = op.size;

@@ -33,9 +33,10 @@ CacheLayout::CacheLayout(const ModelDescription& model, std::span<const LayerSpe
       pools.push_back({PoolKind::indexer, layer, bytes, spec.compression, rows * bytes});
     }
     if (spec.window > 0)
-      pools.push_back({PoolKind::window, layer, row_bytes, 0, 0, round_up(spec.window * row_bytes, stride)});
+      pools.push_back(
+          {PoolKind::window, layer, row_bytes, 0, 0, round_up((spec.window + format.draft_rows) * row_bytes, stride)});
     if (const int64_t bytes = 4 * spec.state_width; spec.state_rows > 0) {
-      pools.push_back({PoolKind::state, layer, bytes, 0, 0, spec.state_rows * bytes});
+      pools.push_back({PoolKind::state, layer, bytes, 0, 0, (spec.state_rows + format.draft_rows) * bytes});
     }
   }
   for (const CachePool& pool : pools) {

@@ -13,6 +13,8 @@ struct CacheFormat {
   KeyDtype key_dtype = KeyDtype::fp8;
   int64_t page_size = 64;
   int64_t kv_shards = 1;  ///< ranks that divide the KV heads; a latent is never divided
+  /// More rows in each ring, so that the tokens of a rejected draft overwrite none that is still needed.
+  int64_t draft_rows = 0;
 };
 
 enum class PoolKind : uint8_t { attention, indexer, window, state };

@@ -9,6 +9,8 @@
 
 namespace fulmen {
 
+enum class CachePart : uint8_t { page, slot };
+
 /// Every layer's pools. One page number addresses all that grow with the context, and one slot number all the rest.
 class PagedCache {
  public:
@@ -26,6 +28,11 @@ class PagedCache {
   void copy_slot(int64_t from, int64_t to) const;
   [[nodiscard]] int64_t bytes(PoolKind kind) const;
 
+  // One page or slot of all pools, as bytes on the host. Both copies have ended when they return.
+  [[nodiscard]] int64_t bytes(CachePart part) const;
+  void download(CachePart part, int64_t number, std::byte* host) const;
+  void upload(CachePart part, int64_t number, const std::byte* host) const;
+
  private:
   struct Layer {
     KvCacheView kv;
@@ -36,7 +43,7 @@ class PagedCache {
 
   Backend& backend_;
   CacheFormat format_;
-  std::vector<std::pair<PoolKind, Memory>> pools_;
+  std::vector<std::pair<CachePool, Memory>> pools_;
   std::vector<Layer> layers_;
 };
 

@@ -18,12 +18,18 @@ Decoder::Decoder(WeightLoader& weights, LayerRange layers, AttentionLoader load_
   const ModelDescription& model = weights.model();
   const auto norm = [&](const std::string& module) { return Norm::load(weights, module, model.hidden_size); };
   if (model.needs_embedding(layers)) embedding_ = weights.embedding();
+  const TensorNames& names = model.names;
+  if (model.is_draft) {
+    draft_input_.emplace(weights);
+    hands_on_residual_ = model.drafts_from_residual;
+  }
   if (model.needs_head(layers)) {
     head_ = weights.head();
-    final_norm_ = norm(model.names.prefix + "model.norm");
+    final_norm_ = norm(model.is_draft ? names.draft + names.draft_norm : names.prefix + "model.norm");
   }
   for (int64_t layer = layers.first; layer < layers.end; ++layer) {
-    const std::string block = concat(model.names.prefix, "model.layers.", layer);
+    const std::string block =
+        model.is_draft ? names.draft + names.draft_block : concat(names.prefix, "model.layers.", layer);
     stack_.push_back({norm(block + ".input_layernorm"), load_attention(block + ".self_attn", layer)});
     stack_.push_back(
         {norm(block + ".post_attention_layernorm"), load_feed_forward(weights, block, model.layer(layer))});
@@ -36,7 +42,8 @@ void Decoder::forward(const Pass& pass) const {
   const Tensor& h = pass.residual;
   const Tensor& x = pass.hidden;
   const Tensor update = pass.temporary(h.width);
-  if (embedding_) pass.backend.embed(*embedding_, pass.inputs.tokens, h);
+  if (embedding_ && draft_input_) draft_input_->apply(pass, *embedding_);
+  if (embedding_ && !draft_input_) pass.backend.embed(*embedding_, pass.inputs.tokens, h);
   for (const Residual& residual : stack_) {
     const Temporaries sublayer_scope(pass);
     residual.norm.prepare(pass, h, x);

@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 
+#include "model/draft_input.h"
 #include "model/model.h"
 #include "model/norm.h"
 #include "model/sublayer.h"
@@ -18,6 +19,9 @@ class Decoder final : public Model {
   Decoder(WeightLoader& weights, LayerRange layers, AttentionLoader load_attention);
 
   void forward(const Pass& pass) const override;
+  [[nodiscard]] Tensor states(const Pass& pass) const override {
+    return hands_on_residual_ ? pass.residual : pass.hidden;
+  }
 
  private:
   struct Residual {
@@ -29,6 +33,8 @@ class Decoder final : public Model {
 
   RopeFrequencies rope_;
   std::optional<Matrix> embedding_;  ///< with the model's first layer
+  std::optional<DraftInput> draft_input_;
+  bool hands_on_residual_ = false;
   std::vector<Residual> stack_;
   std::optional<Norm> final_norm_;  ///< with its last, as is the head
   Linear head_;

@@ -3,6 +3,7 @@
 #include <memory>
 #include <optional>
 
+#include "model/draft_input.h"
 #include "model/model.h"
 #include "model/norm.h"
 #include "model/stream_mixer.h"
@@ -16,6 +17,7 @@ class HyperDecoder final : public Model {
   HyperDecoder(const DeepSeekV4Description& model, WeightLoader& weights, LayerRange layers);
 
   void forward(const Pass& pass) const override;
+  [[nodiscard]] Tensor states(const Pass& pass) const override { return pass.residual; }
 
  private:
   struct Residual {
@@ -30,6 +32,7 @@ class HyperDecoder final : public Model {
   RopeFrequencies plain_rope_;
   RopeFrequencies compressed_rope_;
   std::optional<Matrix> embedding_;  ///< with the model's first layer
+  std::optional<DraftInput> draft_input_;
   std::vector<Residual> stack_;
   std::optional<StreamMixer> final_mixer_;  ///< with its last, as are the norm and the head
   Norm final_norm_;

@@ -14,6 +14,9 @@ class Model {
   /// through its own. After the model's last layer it fills pass.hidden.
   virtual void forward(const Pass& pass) const = 0;
 
+  /// After the last layer: what a draft layer goes on from. It is as wide as the residual.
+  [[nodiscard]] virtual Tensor states(const Pass& pass) const = 0;
+
   /// After the last layer: the logits of `count` of the batch's logit_rows, as a temporary in the host's memory.
   std::span<float> predict(const Pass& pass, int64_t first, int64_t count) const {
     const Tensor hidden = pass.workspace.tensor(count, pass.hidden.width);

@@ -7,7 +7,6 @@
 #include "backend/cpu/parts.h"
 #include "base/memory.h"
 #include "base/names.h"
-#include "base/unmap.h"
 
 namespace fulmen {
 namespace {
@@ -110,7 +109,6 @@ WeightMatrix quantise_weights(const WeightMatrix& matrix, WeightType type, Execu
     fail("cannot quantise ", excerpt(name), ", which has a value that is NaN or beyond ", kFp16Max,
          "; the checkpoint is probably damaged");
   }
-  if (!matrix.owner) release_pages({matrix.data, matrix.row(matrix.rows)});
   return {.data = codes->data(), .type = type, .rows = matrix.rows, .columns = matrix.columns, .owner = codes};
 }
 

@@ -34,6 +34,7 @@ StepInputs::StepInputs(const ModelDescription& model, int64_t page_size, const S
     take(*array, shape.rows);
   }
   take(pages, shape.requests * shape.table_width);
+  if (model.is_draft) take(first_positions, shape.rows);
   if (model.cache_kind != CacheKind::compressed) return;
   take(row_numbers, shape.rows);
   take(requests, shape.requests);
@@ -74,6 +75,8 @@ void StepInputs::fill(const Batch& batch) const {
       row_request[row] = index;
     }
   }
+  if (first_positions != nullptr)
+    std::transform(lengths, lengths + shape.rows, first_positions, [](int32_t length) { return length == 1 ? 0 : -1; });
   if (requests != nullptr) fill_state(batch);
   for (const EntryInputs& own : entries) fill_entries(batch, own);
 }

@@ -74,7 +74,8 @@ struct StepInputs {
   ChoiceMasks selections;
   ChoiceMasks experts;
   int32_t* logit_rows;
-  int32_t* pages;  ///< [requests, table_width]
+  int32_t* pages;                      ///< [requests, table_width]
+  int32_t* first_positions = nullptr;  ///< for a draft layer: 0 for a row at position 0, and -1 for any other
   // Only where the model keeps state for each request.
   int64_t* row_numbers = nullptr;
   RequestRows* requests = nullptr;

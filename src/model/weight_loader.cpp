@@ -1,6 +1,7 @@
 #include "model/weight_loader.h"
 
 #include "backend/measuring.h"
+#include "base/unmap.h"
 #include "model/quantise_weights.h"
 
 namespace fulmen {
@@ -58,8 +59,11 @@ WeightMatrix WeightLoader::take(WeightMatrix matrix, const std::string& module, 
   // An error in the indexer would change which tokens are attended to.
   const bool narrows = type && is_usual && module.find(".index") == std::string::npos && can_narrow(matrix, *type);
   if (narrows) {
+    const WeightMatrix wide = matrix;
     matrix = places_.measures ? WeightMatrix{.type = *type, .rows = matrix.rows, .columns = matrix.columns}
                               : quantise_weights(matrix, *type, places_.threads, module);
+    if (!places_.measures && !wide.owner && checkpoint_->shards().is_mapped())
+      release_pages({wide.data, wide.row(wide.rows)});
     quantised_ += elements;
     if (places_.on_quantised) places_.on_quantised(quantised_);
   }
@@ -175,18 +179,20 @@ Matrix WeightLoader::table(const std::string& module) {
 }
 
 Matrix WeightLoader::embedding() {
+  if (tables_.embedding) return *tables_.embedding;
   const TensorNames& names = model_.names;
   const bool borrows = model_.tied_head && !has_matrix(names.embedding) && has_matrix(names.head);
-  return table(borrows ? names.head : names.embedding);
+  return tables_.embedding.emplace(table(borrows ? names.head : names.embedding));
 }
 
 Linear WeightLoader::head() {
+  if (tables_.head) return {*tables_.head};
   const TensorNames& names = model_.names;
   const bool is_stored = checkpoint_ == nullptr ? !model_.tied_head : has_matrix(names.head);
   if (!is_stored && !model_.tied_head) {
     checkpoint_->fail_missing(names.head + ".weight", "set tie_word_embeddings if the embedding is also the head");
   }
-  return {table(is_stored ? names.head : names.embedding)};
+  return {tables_.head.emplace(table(is_stored ? names.head : names.embedding))};
 }
 
 const float* WeightLoader::vector(const std::string& name, int64_t size, Storage storage, float offset) {
@@ -196,6 +202,8 @@ const float* WeightLoader::vector(const std::string& name, int64_t size, Storage
   for (float& value : values) value += offset;
   return keep(floats_, std::move(values), size);
 }
+
+const float* WeightLoader::zeros(int64_t size) { return keep(floats_, std::vector<float>(size), size); }
 
 const float* WeightLoader::bias(const std::string& module, int64_t size, Split split) {
   if (checkpoint_ != nullptr && !checkpoint_->has_bias(module)) return nullptr;

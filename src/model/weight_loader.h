@@ -50,12 +50,23 @@ struct WeightPlaces {
   std::function<void(int64_t weights)> on_quantised = {};  ///< after each matrix, with the count so far
 };
 
+/// The two largest matrices, which a draft layer shares with its model.
+struct Tables {
+  std::optional<Matrix> embedding;
+  std::optional<Matrix> head;
+};
+
 /// Gives a model's constructors their tensors, on the device, and adds up what they take. Without a checkpoint it gives
 /// shapes alone, so that those constructors are the only list of a family's tensors. It must outlive the model.
 class WeightLoader {
  public:
-  WeightLoader(const ModelDescription& model, Checkpoint* checkpoint, WeightPlaces places)
-      : model_(model), checkpoint_(checkpoint), places_(std::move(places)), sizes_(model.storage) {}
+  /// `lent` are placed already, and are not counted.
+  WeightLoader(const ModelDescription& model, Checkpoint* checkpoint, WeightPlaces places, Tables lent = {})
+      : model_(model),
+        checkpoint_(checkpoint),
+        places_(std::move(places)),
+        sizes_(model.storage),
+        tables_(std::move(lent)) {}
 
   [[nodiscard]] const ModelDescription& model() const { return model_; }
   [[nodiscard]] bool experts_on_host() const { return places_.experts_on_host; }
@@ -83,9 +94,11 @@ class WeightLoader {
   // A stored table always counts: tie_word_embeddings only lets each stand in for the other.
   Matrix embedding();
   Linear head();
+  [[nodiscard]] const Tables& tables() const { return tables_; }
 
   /// `offset` is added to each value.
   const float* vector(const std::string& name, int64_t size, Storage storage = {}, float offset = 0);
+  const float* zeros(int64_t size);
   /// `module`.bias; null if no layer has one.
   const float* bias(const std::string& module, int64_t size, Split split);
   Tensor float_table(const std::string& name, int64_t rows, int64_t columns);
@@ -114,6 +127,7 @@ class WeightLoader {
   Checkpoint* checkpoint_;
   WeightPlaces places_;
   WeightSizes sizes_;
+  Tables tables_;
   int64_t quantised_ = 0;
   int64_t copied_ = 0;
   std::optional<std::pair<std::string, Matrix>> table_;  ///< the first of the two, and its module

@@ -27,19 +27,21 @@ void attend_window(const Pass& pass, int64_t layer, const Tensor& keys, Attentio
   pass.backend.run(CopyRows{rows + pass.rows() * rings.row_bytes, ring_bytes, rings.data, rings.slot_bytes,
                             inputs.request_slots, inputs.shape.requests, ring_bytes});
 
+  const int64_t width = rings.rows - pass.cache.format().draft_rows;
   const WindowIndices window = {inputs.lengths,
                                 inputs.row_request,
                                 inputs.requests,
                                 pass.rows(),
-                                rings.rows,
-                                pass.workspace.array<int32_t>(pass.rows() * rings.rows),
+                                width,
+                                pass.workspace.array<int32_t>(pass.rows() * width),
                                 pass.workspace.array<int32_t>(pass.rows()),
-                                static_cast<int32_t>(size)};
+                                static_cast<int32_t>(size),
+                                static_cast<int32_t>(rings.rows - width)};
   pass.backend.run(window);
   params.lengths = window.sizes;
   params.table = {};
   params.selected = window.indices;
-  params.k = rings.rows;
+  params.k = width;
   pass.backend.attend(params);
   save_rings(pass, rings, rows);
 }

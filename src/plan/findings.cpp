@@ -87,6 +87,8 @@ std::string Planner::no_room(const StagePlan& stage) const {
     }
   }
   if (largest.name == "one page") remedy = "lower page_size (--page-size)";
+  if (largest.name == "draft weights") remedy = "use a smaller draft model, or the method ngram";
+  if (largest.name == "weight updates") remedy = "an update needs room for two sets of weights, so add memory or ranks";
   if (largest.name == "reserve") remedy = "lower reserve (--reserve), or allow more memory";
   if (largest.name == "captures") remedy = "lower capture_memory_bytes (--capture-memory-bytes)";
   if (largest.name == "replies") remedy = "lower reply_memory_bytes (--reply-memory-bytes)";

@@ -4,6 +4,7 @@
 
 #include "base/host.h"
 #include "base/quantities.h"
+#include "plan/draft_run.h"
 #include "plan/sglang.h"
 #include "plan/stage_sizes.h"
 
@@ -175,7 +176,7 @@ int64_t Planner::reply_bytes() const {
 }
 
 void Planner::add_working_memory(StagePlan& stage) const {
-  const auto add = [](std::vector<MemoryItem>& items, const char* name, int64_t bytes, bool exact) {
+  const auto add = [](std::vector<MemoryItem>& items, const std::string& name, int64_t bytes, bool exact) {
     if (bytes > 0) items.push_back({name, check_range(name, bytes, 0, kMostBytes), exact});
   };
   const Scratch& scratch = run_.scratch;
@@ -197,6 +198,15 @@ void Planner::add_working_memory(StagePlan& stage) const {
   if (on_gpu()) {
     add(host, "pinned memory", scratch.pinned + scratch.capture_staging, true);
     add(host, "expert scratch", scratch.host_activations + scratch.host_kernels, true);
+  }
+  if (run_.draft && stage.first_layer == 0) {
+    const Scratch& draft = run_.draft->run.scratch;
+    add(device, "draft activations", draft.activations, runs_here);
+    add(device, "draft indexer queries", draft.index_queries, runs_here);
+    add(device, "draft kernel scratch", draft.kernels, runs_here);
+    add(host, "draft pinned memory", on_gpu() ? draft.pinned : 0, true);
+    add(host, "draft expert scratch", draft.host_activations + draft.host_kernels, true);
+    add(host, "draft states", 4 * run_.draft_state_values(), true);
   }
   if (runs_here) add(host, "pipeline buffers", 2 * scratch.message, true);
   if (runs_here && stage.first_layer == 0) {

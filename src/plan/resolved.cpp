@@ -8,6 +8,7 @@
 #include "family/gguf_config.h"
 #include "kernels/table.h"
 #include "model/quantise_weights.h"
+#include "plan/draft_run.h"
 #include "plan/parallel.h"
 #include "plan/step_memory.h"
 
@@ -41,6 +42,10 @@ bool has_bf16_activations(const EngineSettings& settings, const Devices& devices
 std::optional<Json> read_overrides(const EngineSettings& settings) {
   if (settings.json_model_override_args.empty()) return std::nullopt;
   return Json::parse(settings.json_model_override_args, "json_model_override_args");
+}
+
+IndexerOverrides indexer_overrides(const EngineSettings& settings) {
+  return {settings.index_topk, settings.index_keep_first, settings.index_window};
 }
 
 std::filesystem::path config_file(const std::filesystem::path& path) {
@@ -143,7 +148,7 @@ std::string set_to(std::string name, int64_t value) {
 ConfiguredModel::ConfiguredModel(const std::filesystem::path& path, const EngineSettings& settings)
     : config(read_config(path, settings)),
       family(find_family(config)),
-      description(family.describe(config, {settings.index_topk, settings.index_keep_first, settings.index_window})) {
+      description(family.describe(config, indexer_overrides(settings))) {
   if (const std::optional<Json> overrides = read_overrides(settings)) {
     config.require_used(*overrides);
     if ((*overrides)["rope_scaling"].present()) require_theta_kept(config);
@@ -160,16 +165,27 @@ ConfiguredModel::ConfiguredModel(const std::filesystem::path& path, const Engine
     description->tied_head = !stores_both_tables(folder, description->names);
 }
 
-Resolved::Resolved(const ConfiguredModel& configured, const PlanSettings& settings)
+ConfiguredModel::ConfiguredModel(const ConfiguredModel& trunk, const EngineSettings& settings)
+    : config(trunk.config),
+      family(trunk.family),
+      description(family.describe(config, indexer_overrides(settings))),
+      folder(trunk.folder) {
+  description->storage = trunk.description->storage;
+  description->tied_head = trunk.description->tied_head;
+  description->keep_only_draft();
+}
+
+Resolved::Resolved(const ConfiguredModel& configured, const PlanSettings& settings, int64_t draft_rows)
     : configured(configured),
       model(*configured.description),
       target(settings, model),
       devices(resolve_devices(settings.engine, model, target)),
       parallel(resolve_parallel(settings, model, target.rules())),
+      speculation(target.is_ours() ? Speculation(settings.engine.speculative_config) : Speculation()),
       asked_kv_dtype(read_kv_dtype(settings.engine, target)),
       format{target.stored_kv_dtype(asked_kv_dtype), resolve_key_dtype(*this, settings.engine.attention_config),
              check_range("page_size", settings.engine.page_size.value_or(target.default_page_size()), 1, kMaxPageSize),
-             parallel.attention_tensor},
+             parallel.attention_tensor, draft_rows + speculation.tokens},
       precision{has_bf16_activations(settings.engine, devices),
                 settings.engine.indexer_hadamard.value_or(model.indexer.rotates_when_quantised &&
                                                           key_bytes(format.key_dtype, 32).scales > 0),
@@ -188,14 +204,17 @@ Resolved::Resolved(const ConfiguredModel& configured, const PlanSettings& settin
           check_range("max_running_requests",
                       settings.engine.max_running_requests.value_or(target.default_max_running()), 1, kMaxRunning))),
       chunk_rows(resolve_chunk_rows(*this, settings.engine)),
-      step_rows(std::max(chunk_rows, max_running)),
+      step_rows(std::max(chunk_rows, max_running + speculation.tokens)),
       indexer_max_chunk_size(
           check_range("indexer_max_chunk_size", settings.engine.indexer_max_chunk_size, 1, kMaxIndex)),
+      updates_weights(settings.engine.enable_weight_updates && target.is_ours()),
       captures_selections(settings.engine.enable_return_indexer_topk && model.selecting_layers() > 0),
       captures_experts(settings.engine.enable_return_routed_experts && model.expert_layers() > 0),
       trace_shape(shape_of_choices(model, true, true)),
       capture_shape(shape_of_choices(model, captures_selections, captures_selections || captures_experts)),
-      scratch(size_step_memory(*this, settings.engine.indexer_scratch_bytes)) {}
+      scratch(size_step_memory(*this, settings.engine.indexer_scratch_bytes)) {
+  if (speculation.runs_a_model()) draft = std::make_shared<DraftRun>(*this, settings.engine);
+}
 
 StepShape Resolved::largest_step() const {
   return {step_rows, max_running, table_width, step_rows, step_rows / format.page_size + max_running};

@@ -11,6 +11,7 @@
 #include "plan/devices.h"
 #include "plan/engines.h"
 #include "plan/stored_weights.h"
+#include "settings/speculation.h"
 
 namespace fulmen {
 
@@ -24,6 +25,8 @@ struct ConfiguredModel {
   /// `path` is a config file, a folder with a config.json, or a GGUF file. If the config ties the head, the weights say
   /// whether that holds.
   ConfiguredModel(const std::filesystem::path& path, const EngineSettings& settings);
+  /// The first draft layer of `trunk`, which was made with the same settings.
+  ConfiguredModel(const ConfiguredModel& trunk, const EngineSettings& settings);
 
   Json config;
   const Family& family;
@@ -48,8 +51,11 @@ struct Scratch {
   int64_t indexer_rows = 0;  ///< whose queries fit
 };
 
+struct DraftRun;
+
 struct Resolved {
-  Resolved(const ConfiguredModel& configured, const PlanSettings& settings);
+  /// A draft layer is told the `draft_rows` of its caches' format.
+  Resolved(const ConfiguredModel& configured, const PlanSettings& settings, int64_t draft_rows = 0);
 
   /// The rows of one indexer pass, given the chunk rule's.
   [[nodiscard]] int64_t indexer_pass_rows(int64_t chunk_size) const {
@@ -69,6 +75,12 @@ struct Resolved {
     places.measures = true;
     return places;
   }
+  /// Whether a pass's last states go to a draft layer.
+  [[nodiscard]] bool hands_on_states() const { return speculation.method == DraftMethod::mtp || model.is_draft; }
+  /// That rank 0 keeps of a pass for its draft layer.
+  [[nodiscard]] int64_t draft_state_values() const {
+    return hands_on_states() ? step_rows * model.residual_width() : 0;
+  }
   /// The shape that takes the most memory.
   [[nodiscard]] StepShape largest_step() const;
 
@@ -77,6 +89,7 @@ struct Resolved {
   Target target;
   Devices devices;
   ParallelSizes parallel;
+  Speculation speculation;  ///< in our own engine
   std::optional<KvDtype> asked_kv_dtype;
   CacheFormat format;
   Precision precision;
@@ -88,11 +101,13 @@ struct Resolved {
   int64_t chunk_rows;  ///< prompt tokens in a step
   int64_t step_rows;   ///< all tokens in a step
   int64_t indexer_max_chunk_size;
+  bool updates_weights;
   bool captures_selections;
   bool captures_experts;
   TraceShape trace_shape;    ///< of all that the model chooses
   TraceShape capture_shape;  ///< of what is recorded; the experts come with either setting, as replay needs them
   Scratch scratch;
+  std::shared_ptr<const DraftRun> draft;  ///< the draft layer or draft model, which runs on rank 0
 };
 
 /// A remedy in both spellings: "page_size to 4 (--page-size 4)".

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "plan/draft_run.h"
 #include "plan/parallel.h"
 
 namespace fulmen {
@@ -65,9 +66,10 @@ int64_t count_drafts(const ModelDescription& model, const Deployment& deployment
 }
 
 /// Loads the layers onto no device, from the checkpoint's headers or else from the config.
-StageWeights measure_weights(const Resolved& run, LayerRange layers, Checkpoint* checkpoint = nullptr) {
+StageWeights measure_weights(const Resolved& run, LayerRange layers, Checkpoint* checkpoint = nullptr,
+                             const Tables& lent = {}) {
   MeasuringBackend backend(run.devices.kind);
-  WeightLoader loader(run.model, checkpoint, run.places_on(backend));
+  WeightLoader loader(run.model, checkpoint, run.places_on(backend), lent);
   run.configured.family.load(loader, layers);
   WeightSizes sizes = loader.sizes();
   const int64_t own = sizes.total_bytes();
@@ -76,7 +78,8 @@ StageWeights measure_weights(const Resolved& run, LayerRange layers, Checkpoint*
 }
 
 /// A plan needs no weights, so any that are absent or damaged are left for the loader to report.
-std::optional<StageWeights> stored_weights(const Resolved& run, const Deployment& deployment, LayerRange layers) {
+std::optional<StageWeights> stored_weights(const Resolved& run, const Deployment& deployment, LayerRange layers,
+                                           const Tables& lent = {}) {
   const ConfiguredModel& configured = run.configured;
   if (!run.target.is_ours() || deployment.weights_bytes || configured.folder.empty()) return std::nullopt;
   const auto [known, is_new] = configured.stage_weights.try_emplace(layers.first);
@@ -84,7 +87,7 @@ std::optional<StageWeights> stored_weights(const Resolved& run, const Deployment
   try {
     Checkpoint checkpoint(configured.folder, read_packing(configured.config, configured.folder),
                           run.model.names.renamings);
-    return known->second = measure_weights(run, layers, &checkpoint);
+    return known->second = measure_weights(run, layers, &checkpoint, lent);
   } catch (const Error&) {
     if (run.model.storage.is_gguf) throw;  // whose config tells no sizes
     return std::nullopt;
@@ -106,6 +109,40 @@ std::pair<std::string_view, int64_t> total_weights(const Resolved& run, const De
     if (by_index > 0 && (!is_known || by_index < derived)) return {"index", by_index};
   }
   return {is_known ? "config" : "", derived};
+}
+
+void add_draft_caches(const DraftRun& draft, CacheSizes& to) {
+  CacheSizes own = cache_sizes(draft.run.model.layers, draft.run);
+  for (PoolPlan& pool : own.pools) {
+    pool.name = "draft " + pool.name;
+    to.pools.push_back(std::move(pool));
+  }
+  to.bytes_per_token += own.bytes_per_token;
+  to.indexer_bytes_per_token += own.indexer_bytes_per_token;
+  to.bytes_per_block += own.bytes_per_block;
+  to.bytes_per_request += own.bytes_per_request;
+  to.indexer_layers += own.indexer_layers;
+}
+
+void add_draft_weights(const DraftRun& draft, StagePlan& stage) {
+  const Resolved& run = draft.run;
+  const std::optional<StageWeights> stored = stored_weights(run, {}, draft.layers(), draft.lent);
+  const StageWeights weights = stored ? *stored : measure_weights(run, draft.layers(), nullptr, draft.lent);
+  const bool on_gpu = run.devices.is_gpu();
+  stage.memory.push_back({"draft weights", on_gpu ? weights.on_gpu : weights.sizes.total_bytes(), stored && on_gpu});
+  if (run.devices.experts_on_host)
+    stage.host_memory.push_back({"draft expert weights", weights.sizes.bytes(Split::experts), false});
+}
+
+/// The old weights serve until the new ones are ready, and the host keeps all as they are stored.
+void add_room_for_updates(const Resolved& run, const WeightSizes& sizes, StagePlan& stage) {
+  const int64_t in_use = stage.bytes_of("weights");
+  const int64_t stored = run.quantization ? 2 * sizes.parameters() : sizes.total_bytes();
+  const int64_t on_host = run.devices.is_gpu() ? stage.bytes_of("expert weights") : in_use;
+  const int64_t copies = 2 * (stored + stage.copied_weight_bytes) - on_host;
+  if (run.devices.is_gpu()) stage.host_memory.push_back({"stored weights", copies, false});
+  stage.memory.push_back({"weight updates", run.devices.is_gpu() ? in_use : copies, false});
+  stage.copied_weight_bytes = on_host;
 }
 
 int64_t total_of(const std::vector<MemoryItem>& items) {
@@ -137,10 +174,11 @@ int64_t slot_bytes(const CacheSizes& cache, int64_t slots) {
 
 void size_stages(const Resolved& run, const Deployment& deployment, MemoryPlan& plan) {
   const ModelDescription& model = run.model;
-  const int64_t drafts = count_drafts(model, deployment);
+  const int64_t drafts = run.speculation.method == DraftMethod::mtp ? 0 : count_drafts(model, deployment);
   std::vector<LayerSpec> layers = model.layers;
   layers.insert(layers.end(), drafts, model.draft.value_or(LayerSpec{}));
   plan.cache = cache_sizes(layers, run);
+  if (run.draft) add_draft_caches(*run.draft, plan.cache);
 
   const WeightSizes whole = measure_weights(run, {0, std::ssize(model.layers)}).sizes;
   plan.parameters = whole.parameters();
@@ -155,6 +193,7 @@ void size_stages(const Resolved& run, const Deployment& deployment, MemoryPlan& 
     StagePlan stage = {first, count, first + count == std::ssize(model.layers) ? drafts : 0};
     const std::span own = std::span(layers).subspan(first, count + stage.draft_layers);
     stage.cache = cache_sizes(own, run);
+    if (run.draft && first == 0) add_draft_caches(*run.draft, stage.cache);
     const LayerRange range = {first, first + std::ssize(own)};
     const std::optional<StageWeights> stored = stored_weights(run, deployment, range);
     if (stored) plan.weights_source = "headers";
@@ -169,6 +208,8 @@ void size_stages(const Resolved& run, const Deployment& deployment, MemoryPlan& 
       if (run.devices.experts_on_host && sizes.bytes(Split::experts) > 0) {
         stage.host_memory.push_back({"expert weights", scaled(sizes.bytes(Split::experts)), false});
       }
+      if (run.draft && first == 0) add_draft_weights(*run.draft, stage);
+      if (run.updates_weights) add_room_for_updates(run, sizes, stage);
     }
     plan.stages.push_back(std::move(stage));
     first += count;

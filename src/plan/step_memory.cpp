@@ -65,6 +65,10 @@ void measure_workspaces(const Resolved& run, Scratch& scratch) {
     const Temporaries scope(pass);
     pass.handover(pass.rows(), handover_values(model) - model.residual_width());
   }
+  if (run.hands_on_states()) {
+    static_cast<void>(pass.download(layers->states(pass)));
+    if (model.is_draft) static_cast<void>(pass.download(pass.selected, pass.rows() * model.indexer.selection_width()));
+  }
   layers->predict(pass, 0, std::min(kLogitRows, run.step_rows));
   scratch.activations = activations.peak();
   scratch.host_activations = host.peak();
@@ -82,7 +86,8 @@ Scratch size_step_memory(const Resolved& run, std::optional<int64_t> indexer_bud
   measure_workspaces(run, scratch);
   scratch.capture_staging = for_step(run.capture_shape.selection_values() + run.capture_shape.expert_values());
   if (run.parallel.pipeline > 1) {
-    const int64_t logits = 4 * std::min(kLogitRows, run.step_rows) * model.vocab_size;
+    const int64_t states = run.hands_on_states() ? for_step(model.residual_width()) : 0;
+    const int64_t logits = states + 4 * std::min(kLogitRows, run.step_rows) * model.vocab_size;
     scratch.message = scratch.capture_staging + std::max(for_step(handover_values(model)), logits);
   }
   if (run.devices.is_gpu()) {

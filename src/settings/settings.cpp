@@ -13,7 +13,7 @@
 namespace fulmen {
 namespace {
 
-constexpr std::string_view kGroup = "attention_config";
+constexpr std::array<std::string_view, 2> kGroups = {"attention_config", "speculative_config"};
 
 bool is_unset(std::string_view text) {
   const std::string word = lower_case(text);
@@ -87,10 +87,10 @@ class Source {
 
   std::vector<std::string> apply(std::span<const Assignment> assignments) && {
     for (const Assignment& assignment : assignments) {
-      if (spelling(assignment.name) != kGroup) {
+      if (const std::string name = spelling(assignment.name); std::ranges::count(kGroups, name) == 0) {
         assign(assignment);
       } else if (assignment.value) {
-        assign_group(*assignment.value);
+        assign_group(name, *assignment.value);
       }
     }
     return std::move(warnings_);
@@ -106,7 +106,7 @@ class Source {
   /// The setting, and whether the name is its opposite.
   [[nodiscard]] std::pair<const Setting*, bool> find(std::string_view given) const {
     const std::string name = spelling(given);
-    std::vector<std::string> names = {std::string(kGroup)};
+    std::vector<std::string> names(kGroups.begin(), kGroups.end());
     for (const Setting& setting : settings_) {
       const std::vector<std::string> opposites = opposites_of(setting);
       if (setting.name == name || std::ranges::count(setting.aliases, name) > 0) return {&setting, false};
@@ -138,9 +138,9 @@ class Source {
     earlier->second = text;
   }
 
-  void assign_group(const std::string& json) {
-    for (const auto& [key, value] : Json::parse(json, std::string(kGroup)).members()) {
-      const std::string name = concat(kGroup, ".", key);
+  void assign_group(const std::string& group, const std::string& json) {
+    for (const auto& [key, value] : Json::parse(json, group).members()) {
+      const std::string name = concat(group, ".", key);
       assign({name, value.present() ? std::optional(value.as_text()) : std::nullopt});
       // The parser keeps only the last of equal keys.
       if (const std::string quoted = concat('"', key, '"'); json.find(quoted) != json.rfind(quoted)) {

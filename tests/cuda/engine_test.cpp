@@ -4,6 +4,7 @@
 
 #include "checkpoint/safetensors.h"
 #include "cpp/engine/files.h"
+#include "cpp/engine/steering.h"
 #include "cuda/rig.h"
 
 namespace fulmen::test {
@@ -76,6 +77,58 @@ FULMEN_TEST(every_checkpoint_generates_transformers_tokens_with_and_without_host
       expect(engine.stats().graph_steps == 15, what, ": ", engine.stats().graph_steps, " steps ran as graphs");
     }
   }
+}
+
+FULMEN_TEST(drafts_change_no_bit_and_are_verified_in_graphs) {
+  for (const auto& [name, method] : {std::pair("deepseek_v32_fp8", "mtp"), std::pair("deepseek_v4_fp4", "mtp"),
+                                     std::pair("minimax_m3", "draft_model")}) {
+    Names settings = {"page_size=4", "max_total_tokens=32", "index_topk=2", "chunked_prefill_size=16"};
+    Engine plain = load(fixture(name), settings);
+    settings.insert(settings.end(), {concat("speculative_config.method=", method), "speculative_config.adaptive=false",
+                                     "speculative_config.num_speculative_tokens=2"});
+    if (std::string_view(method) != "mtp")
+      settings.push_back("speculative_config.model=" + fixture("deepseek_v32").string());
+    Engine engine = load(fixture(name), settings);
+    std::vector requests = {greedy(engine, 9, 11), greedy(engine, 7, 11, 1)};
+    const std::vector ids = {submit_steered(engine, requests[0], 1), submit_steered(engine, requests[1], 2)};
+    while (engine.step()) {
+    }
+    for (std::size_t i = 0; i < ids.size(); ++i) {
+      const Output output = engine.release(ids[i]);
+      requests[i].constraint = following(output.output_ids);
+      expect_same_output(output, plain.generate(requests[i]), name);
+    }
+    const EngineStats stats = engine.stats();
+    expect(stats.accepted_tokens > 0 && stats.accepted_tokens < stats.draft_tokens && stats.preemptions > 0 &&
+               2 * stats.graph_steps >= stats.verify_steps,
+           name, ": ", stats.accepted_tokens, " of ", stats.draft_tokens, " accepted, ", stats.preemptions,
+           " preemptions, ", stats.graph_steps, " graphs");
+  }
+}
+
+FULMEN_TEST(saved_prefixes_and_new_weights_reach_the_gpu) {
+  const TemporaryFolder first;
+  const TemporaryFolder second;
+  write_tiny_llama(first);
+  write_tiny_llama(second, 2);
+  const Names settings = {"page_size=4", "enable_weight_updates=true",
+                          "prefix_cache_dir=" + (first.path / "saved").string()};
+  Engine fresh = load(second.path, settings);
+  Request request = greedy(fresh, 14, 3);
+  request.return_logits = false;
+  request.return_logprob = true;
+  const auto logprobs = [](const Output& output) {
+    Floats values;
+    for (const PositionLogprobs& position : output.output_logprobs) values.push_back(position.chosen.logprob);
+    return values;
+  };
+  const Floats expected = logprobs(fresh.generate(request));
+  Engine engine = load(first.path, settings);
+  expect(engine.generate(request).cached_tokens == 0, "other weights' pages were restored");
+  engine.update_weights(second.path);
+  const Output output = engine.generate(request);
+  expect(output.cached_tokens == 12, output.cached_tokens, " tokens were restored");
+  expect_same(logprobs(output), expected, "the log-probabilities");
 }
 
 double distance(const Floats& a, const Floats& b) {

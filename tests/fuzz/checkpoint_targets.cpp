@@ -25,7 +25,7 @@ void read_weights(Checkpoint& checkpoint) {
   const WeightMatrix matrix = checkpoint.matrix("m", 2, 32, make_thread_pool(1).get());
   std::array<float, 32> values = {};
   matrix.read(0, 0, 32, values.data());
-  checkpoint.drop_unread();
+  checkpoint.shards().drop_unread();
   matrix.read(1, 0, 32, values.data());
 }
 

@@ -14,9 +14,10 @@ if(FULMEN_SANITIZE STREQUAL "thread")
   target_link_libraries(fulmen_thread_tests PRIVATE fulmen_test_files)
 endif()
 
-fulmen_test(engine ${threaded_tests} check_test.cpp failing_new.cpp fuzz_test.cpp host_test.cpp loading_test.cpp
-  model_test.cpp out_of_memory_test.cpp placement_test.cpp replay_test.cpp scheduler_model_test.cpp scheduling_test.cpp
-  trace_codec_test.cpp trace_edit_test.cpp trace_file_test.cpp)
+fulmen_test(engine ${threaded_tests} check_test.cpp disk_store_test.cpp draft_policy_test.cpp failing_new.cpp
+  fuzz_test.cpp host_test.cpp loading_test.cpp model_test.cpp out_of_memory_test.cpp placement_test.cpp replay_test.cpp
+  scheduler_model_test.cpp scheduling_test.cpp speculation_test.cpp trace_codec_test.cpp trace_edit_test.cpp
+  trace_file_test.cpp)
 target_link_libraries(fulmen_engine_tests PRIVATE fulmen_test_files fulmen_fuzz_targets)
 
 add_executable(fulmen_layer_bench ${PROJECT_SOURCE_DIR}/bench/layer/main.cpp)

@@ -39,11 +39,11 @@ std::string safetensors_bytes(const std::string& header, std::string_view data) 
   return std::string(reinterpret_cast<const char*>(&size), sizeof(size)).append(header).append(data);
 }
 
-void write_tiny_llama(const TemporaryFolder& folder) {
+void write_tiny_llama(const TemporaryFolder& folder, unsigned seed) {
   folder.write("config.json", R"({"model_type": "llama", "vocab_size": 264, "hidden_size": 36, "intermediate_size": 50,
       "num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 10, "num_hidden_layers": 2,
       "max_position_embeddings": 256, "tie_word_embeddings": true})");
-  std::mt19937 random(1);
+  std::mt19937 random(seed);
   nlohmann::json header;
   std::string data;
   const auto add = [&](const std::string& module, const std::vector<int64_t>& shape) {

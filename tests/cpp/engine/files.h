@@ -25,6 +25,6 @@ struct TemporaryFolder {
 std::string read_file(const std::filesystem::path& path);
 std::string safetensors_bytes(const std::string& header, std::string_view data);
 /// Random fp32 weights. Only the vocabulary, 264, is as in the fixtures.
-void write_tiny_llama(const TemporaryFolder& folder);
+void write_tiny_llama(const TemporaryFolder& folder, unsigned seed = 1);
 
 }  // namespace fulmen::test

@@ -4,71 +4,10 @@
 #include <thread>
 
 #include "distributed/watchdog.h"
-#include "support.h"
-#include "thread_ranks.h"
+#include "job.h"
 
 namespace fulmen::test {
 namespace {
-
-struct Interrupted {};
-
-/// Rank 0's engine, with a thread for each other rank.
-class Job {
- public:
-  using Settings = std::function<EngineSettings(int rank)>;
-
-  Job(const std::filesystem::path& folder, int count, const Settings& settings) : network(count), errors(count) {
-    const auto load = [=, this](int rank, const std::shared_ptr<Ranks>& own) {
-      EngineSettings chosen = settings(rank);
-      chosen.pipeline_parallel_size = count;
-      chosen.threads = 1;
-      return std::make_unique<Engine>(folder, chosen, EngineOptions{.log = [](auto, const auto&) {}, .ranks = own});
-    };
-    for (int rank = 1; rank < count; ++rank) {
-      threads_.emplace_back(
-          [=, this] { noting_errors(rank, [&] { load(rank, join(rank))->follow([&] { poll(rank); }); }); });
-    }
-    ranks = join(0);
-    noting_errors(0, [&] { engine = load(0, ranks); });
-  }
-  Job(const Job&) = delete;
-  Job& operator=(const Job&) = delete;
-  ~Job() { close(); }
-
-  void close() {
-    ranks->close();
-    for (std::thread& thread : std::exchange(threads_, {})) thread.join();
-  }
-
-  Network network;
-  std::vector<std::string> errors;
-  std::atomic<int> failing_rank = -1;
-  std::shared_ptr<Ranks> ranks;
-  std::unique_ptr<Engine> engine;
-
- private:
-  std::shared_ptr<Ranks> join(int rank) {
-    return std::make_shared<Ranks>(std::make_unique<ThreadTransport>(network, rank));
-  }
-
-  void poll(int rank) const {
-    if (failing_rank == rank) throw Error("its disk is full");
-  }
-
-  void noting_errors(int rank, const std::function<void()>& action) {
-    try {
-      action();
-    } catch (const Error& error) {
-      errors[rank] = error.what();
-    }
-  }
-
-  std::vector<std::thread> threads_;
-};
-
-Job::Settings all_with(const std::vector<std::string>& assignments) {
-  return [=](int /*rank*/) { return settings_with(assignments); };
-}
 
 class Pipelines : public testing::TestWithParam<std::string> {};
 
@@ -227,6 +166,44 @@ TEST(Watchdog, RingsOnlyForACallThatLasts) {
   const Watchdog::Call call(watchdog);
   for (int i = 0; i < 10000 && !rang; ++i) std::this_thread::sleep_for(1ms);
   EXPECT_TRUE(rang);
+}
+
+TEST(PipelineUpdates, ReachEveryRankWhilePassesAreUnderWay) {
+  const TemporaryFolder first;
+  const TemporaryFolder second;
+  write_tiny_llama(first);
+  write_tiny_llama(second, 2);
+  const Request request = llama_request(20, 6, false);
+  Job job(first.path, 2, [](int /*rank*/) {
+    return llama_settings({"enable_weight_updates=true", "chunked_prefill_size=4"});
+  });
+  ASSERT_TRUE(job.engine) << job.errors[0];
+  Engine& engine = *job.engine;
+
+  // Only the last rank reads the tensor that is missing.
+  const TemporaryFolder faulty;
+  std::string bytes = read_file(second.path / "model.safetensors");
+  faulty.write("model.safetensors", bytes.replace(bytes.find("model.norm"), 10, "layers.1.x"));
+  const auto running = engine.submit(request);
+  engine.step();
+  EXPECT_TRUE(refuses([&] { engine.update_weights(faulty.path); }, "rank 1"));
+  while (engine.step()) {
+  }
+  expect_same(engine.release(running), Engine(first.path, llama_settings()).generate(request));
+
+  const auto begun = engine.submit(request);
+  Request unscored = request;
+  unscored.return_logits = false;
+  const auto prefilling = engine.submit(unscored);
+  engine.step();
+  engine.update_weights(second.path, "2");
+  while (engine.step()) {
+  }
+  EXPECT_TRUE(engine.release(begun).error.starts_with("weights:"));
+  EXPECT_EQ(engine.output(prefilling).weight_version, "2");
+  Engine fresh(second.path, llama_settings());
+  expect_same(engine.release(prefilling), fresh.generate(unscored));
+  expect_same(engine.generate(request), fresh.generate(request));
 }
 
 }  // namespace

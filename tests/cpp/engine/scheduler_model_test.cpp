@@ -32,6 +32,35 @@ struct Totals {
   int64_t preemptions = 0;
   int64_t cached_tokens = 0;
   int64_t failed_allocations = 0;
+  int64_t accepted_drafts = 0;
+  int64_t rejected_drafts = 0;
+  int64_t restored_tokens = 0;
+};
+
+/// The hash after each of a request's latest positions, which draft rows overwrite as V4's do.
+using Ring = std::array<Hash, 4>;
+constexpr int64_t kMostDrafts = std::tuple_size_v<Ring> - 1;
+
+struct Caches final : SavedPrefixes::Contents {
+  Caches(std::vector<Hash>& cells, std::vector<Ring>& slots, int64_t page_size)
+      : cells(cells), slots(slots), page_size(page_size) {}
+
+  [[nodiscard]] int64_t bytes(CachePart part) const override {
+    return part == CachePart::page ? 8 * page_size : slots.empty() ? 0 : static_cast<int64_t>(sizeof(Ring));
+  }
+  [[nodiscard]] Hash* at(CachePart part, int32_t number) const {
+    return part == CachePart::page ? &cells.at(number * page_size) : slots.at(number).data();
+  }
+  void download(CachePart part, int32_t number, std::byte* host) const override {
+    std::memcpy(host, at(part, number), bytes(part));
+  }
+  void upload(CachePart part, int32_t number, const std::byte* host) const override {
+    std::memcpy(at(part, number), host, bytes(part));
+  }
+
+  std::vector<Hash>& cells;
+  std::vector<Ring>& slots;
+  int64_t page_size;
 };
 
 class Simulation {
@@ -41,9 +70,11 @@ class Simulation {
         totals_(totals),
         limits_(draw_limits()),
         setup_(model.path, settings(), ""),
-        scheduler_(limits_, [this](int32_t from, int32_t to) { slots_.at(to) = slots_.at(from); }),
         cells_(limits_.pages * limits_.page_size),
-        slots_(limits_.slots) {}
+        slots_(limits_.slots),
+        saved_(limits_.passes == 1 && seed % 4 == 0 ? open_disk(model.path / "saved") : nullptr),
+        scheduler_(
+            limits_, [this](int32_t from, int32_t to) { slots_.at(to) = slots_.at(from); }, saved_.get()) {}
 
   void run() {
     for (int operation = 0; operation < 300 && !testing::Test::HasFailure(); ++operation) {
@@ -72,6 +103,13 @@ class Simulation {
 
   int64_t below(int64_t end) { return static_cast<int64_t>(random_() % end); }
 
+  std::unique_ptr<SavedPrefixes> open_disk(const std::filesystem::path& folder) {
+    std::filesystem::remove_all(folder);
+    DiskStore disk(folder, 4096 * (10 + below(100)), [](const std::string& line) { FAIL() << line; });
+    return std::make_unique<SavedPrefixes>(setup_, std::move(disk),
+                                           std::make_unique<Caches>(cells_, slots_, limits_.page_size));
+  }
+
   Scheduler::Limits draw_limits() {
     Scheduler::Limits limits = {.pages = 4 + below(20),
                                 .slots = below(2) * (1 + below(8)),
@@ -80,7 +118,8 @@ class Simulation {
                                 .max_running = 1 + below(6),
                                 .capture_bytes = (2 + below(30)) * 600,
                                 .caches_prefixes = below(8) > 0,
-                                .passes = 1 + below(3)};
+                                .passes = 1 + below(3),
+                                .speculates = below(2) == 0};
     limits.step_rows = limits.chunk_rows + limits.max_running;
     return limits;
   }
@@ -162,18 +201,18 @@ class Simulation {
         EXPECT_EQ(hash, expected[position]) << "position " << position << " in page " << page;
       }
       if (limits_.slots > 0 && request.first_position > 0) {
-        EXPECT_EQ(slots_.at(request.slot), hash) << "the slot";
+        EXPECT_EQ(slots_.at(request.slot)[(request.first_position - 1) % Ring().size()], hash) << "the slot";
       }
       for (int64_t row = request.rows.first; row < request.rows.first + request.rows.count; ++row) {
         const int64_t position = request.first_position + row - request.rows.first;
         const int32_t page = batch.pages[i * batch.table_width + position / limits_.page_size];
         rows.push_back(cells_.at(page * limits_.page_size + position % limits_.page_size) = hash =
                            extended(hash, batch.tokens[row]));
+        if (limits_.slots > 0) slots_.at(request.slot)[position % Ring().size()] = hash;
         for (const StateCopy& copy : request.copies) {
-          if (copy.length == position + 1) slots_.at(copy.slot) = hash;
+          if (copy.length == position + 1) slots_.at(copy.slot) = slots_.at(request.slot);
         }
       }
-      if (limits_.slots > 0) slots_.at(request.slot) = hash;
       prompt_rows += chunks[i].sequence->is_decoding() ? 0 : request.rows.count;
     }
     EXPECT_LE(prompt_rows, limits_.chunk_rows);
@@ -182,7 +221,9 @@ class Simulation {
 
   void receive_batch(const MicroBatch& micro_batch, bool may_fail) {
     auto row = micro_batch.rows.begin();
+    std::vector<Sequence*> advanced;
     for (const ScheduledChunk& chunk : micro_batch.chunks) {
+      if (chunk.is_wanted()) advanced.push_back(chunk.sequence);
       for (int64_t position = chunk.first_position; position < chunk.first_position + chunk.rows; ++position, ++row) {
         if (!chunk.is_wanted()) continue;
         Sequence& sequence = *chunk.sequence;
@@ -200,13 +241,31 @@ class Simulation {
         sequence.abort_for_memory();
       }
     }
+    for (Sequence* sequence : advanced) {
+      if (!survives(may_fail, [&] { draft(*sequence); })) scheduler_.interrupted();
+    }
+    for (Sequence* sequence : advanced) scheduler_.save(*sequence, sequence->finished());
+  }
+
+  /// Mostly the right tokens.
+  void draft(Sequence& sequence) {
+    if (!limits_.speculates || sequence.finished() || !sequence.is_decoding() || sequence.unscheduled_rows() == 0)
+      return;
+    Draft& draft = sequence.allocation.draft = {std::ssize(sequence.tokens())};
+    const int64_t count =
+        scheduler_.make_room_for_draft(sequence, std::min(below(kMostDrafts + 1), sequence.room_for_draft()));
+    for (Hash hash = hashes_of(sequence.tokens(), sequence.cache_salt()).back(); draft.worth_verifying < count;
+         ++draft.worth_verifying) {
+      draft.guesses.push_back({below(3) == 0 ? static_cast<int32_t>(below(3)) : token_after(hash), 0});
+      hash = extended(hash, draft.guesses.back().token);
+    }
   }
 
   /// A pass that breaks off may have moved its requests' state on.
   void interrupt() {
     if (std::ssize(micro_batches_) < limits_.passes) {
       for (const ScheduledChunk& chunk : scheduler_.next_chunks()) {
-        if (const std::optional<int32_t> slot = chunk.sequence->allocation.slot) slots_.at(*slot) = 0;
+        if (const std::optional<int32_t> slot = chunk.sequence->allocation.slot) slots_.at(*slot) = {};
       }
     }
     scheduler_.interrupted();
@@ -278,6 +337,9 @@ class Simulation {
     EXPECT_EQ(stats().capture_bytes, 0);
     totals_.preemptions += stats().preemptions;
     totals_.cached_tokens += stats().cached_tokens;
+    totals_.accepted_drafts += stats().accepted_tokens;
+    totals_.rejected_drafts += stats().draft_tokens - stats().accepted_tokens;
+    totals_.restored_tokens += stats().restored_tokens;
   }
 
   [[nodiscard]] EngineStats stats() const {
@@ -290,9 +352,10 @@ class Simulation {
   Totals& totals_;
   Scheduler::Limits limits_;
   Setup setup_;
-  Scheduler scheduler_;
   std::vector<Hash> cells_;
-  std::vector<Hash> slots_;
+  std::vector<Ring> slots_;
+  std::unique_ptr<SavedPrefixes> saved_;
+  Scheduler scheduler_;
   std::list<Sequence> live_;  ///< in order of arrival
   std::map<const Sequence*, Request> requests_;
   std::list<MicroBatch> micro_batches_;
@@ -325,7 +388,8 @@ TEST(SchedulerModel, AnyHistoryKeepsTheInvariants) {
     SCOPED_TRACE(concat("seed ", seed));
     Simulation(model, seed, totals).run();
   }
-  for (const int64_t total : {totals.finished, totals.preemptions, totals.cached_tokens, totals.failed_allocations}) {
+  for (const int64_t total : {totals.finished, totals.preemptions, totals.cached_tokens, totals.failed_allocations,
+                              totals.accepted_drafts, totals.rejected_drafts, totals.restored_tokens}) {
     EXPECT_GT(total, histories);
   }
 }
