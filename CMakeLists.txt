@@ -129,6 +129,7 @@ if(FULMEN_ENGINE)
     src/family/module_formats.cpp
     src/family/packing.cpp
     src/family/rope_spec.cpp
+    src/family/trained_indexer.cpp
     src/family/weight_sizes.cpp
     src/family/weight_storage.cpp
     src/capture/block.cpp
@@ -160,6 +161,7 @@ if(FULMEN_ENGINE)
     src/model/families.cpp
     src/model/hyper_decoder.cpp
     src/model/latent_attention.cpp
+    src/model/linear_indexer.cpp
     src/model/llama_attention.cpp
     src/model/pass.cpp
     src/model/quantise_weights.cpp

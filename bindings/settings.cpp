@@ -121,6 +121,7 @@ void bind_settings(nb::module_& module) {
       .def_ro("chat_template", &EngineSettings::chat_template)
       .def_ro("default_chat_template_kwargs", &EngineSettings::default_chat_template_kwargs)
       .def_prop_ro("draft_model", [](const EngineSettings& settings) { return draft_model(settings); })
+      .def_ro("indexer", &EngineSettings::indexer)
       .def_ro("threads", &EngineSettings::threads)
       .def_ro("pipeline_parallel_size", &EngineSettings::pipeline_parallel_size)
       .def("to_json", &EngineSettings::to_json)
@@ -128,6 +129,7 @@ void bind_settings(nb::module_& module) {
   nb::class_<PlanSettings>(module, "PlanSettings")
       .def(nb::init<>())
       .def("apply", apply_pairs<PlanSettings>)
+      .def_prop_ro("indexer", [](const PlanSettings& settings) { return settings.engine.indexer; })
       .def_prop_ro("draft_model",
                    [](const PlanSettings& settings) {
                      return lower_case(settings.deployment.engine) == "fulmen" ? draft_model(settings.engine) : "";

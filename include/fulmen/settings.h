@@ -75,6 +75,7 @@ struct EngineSettings {
   bool disable_cuda_graph = false;
   std::string quantization = "auto";
   SpeculativeConfig speculative_config;
+  std::string indexer;
   std::string prefix_cache_dir;
   std::optional<std::int64_t> prefix_cache_dir_bytes;
   bool enable_weight_updates = false;

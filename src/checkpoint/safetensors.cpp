@@ -91,7 +91,10 @@ SafetensorsFile::SafetensorsFile(const std::filesystem::path& path) : TensorFile
   auto place = tensors_.end();  // names come sorted, so each mostly follows the one before
   for_each_member(
       text().substr(8, header_size), "the header of " + name, [&](const std::string& key, const Json& entry) {
-        if (key == "__metadata__") return;
+        if (key == "__metadata__") {
+          for (const std::string& own : entry.keys()) metadata[own] = entry[own].as_text();
+          return;
+        }
         place = tensors_.insert_or_assign(place, key, read_entry(name + ": tensor " + excerpt(key), entry, data));
         place->second.name = place->first;
         ++place;

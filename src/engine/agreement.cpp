@@ -27,6 +27,7 @@ void add_settings(const EngineSettings& given, EngineSettings settings, Facts& f
   settings.indexer_scratch_bytes = unset.indexer_scratch_bytes;
   settings.attention_config.use_fp4_indexer_cache.reset();
   settings.speculative_config.model.clear();  // only rank 0 runs it
+  settings.indexer.clear();  // its checksum counts
   settings.json_model_override_args.clear();  // the config shows them
   // Unless these are given, they come from the host's memory.
   settings.max_total_tokens = given.max_total_tokens;
@@ -121,6 +122,7 @@ void agree_with_other_ranks(Link& link, const std::filesystem::path& folder, Set
       "how they compute", "install one fulmen everywhere, and set FULMEN_ISA to a path that all hosts have");
   Facts model = config_facts(setup.configured.config);
   model["the weights' checksum"] = sample_checksum(Shards(folder, {}));
+  if (const auto& trained = setup.run.model.trained_indexer) model["the indexer's checksum"] = trained->checksum;
   require_same(link, model, "the model", "give every rank the same checkpoint and overrides");
   Facts settings;
   add_settings(setup.given, setup.settings, settings);

@@ -78,6 +78,7 @@ Digest identify(const Setup& setup, const Checkpoint& checkpoint, DiskStore& dis
   add(run.devices.is_gpu() ? Gpu(run.devices.gpu).name() : "cpu", run.devices.experts_on_host);
   add(info.dtype, run.precision.int8_inputs, lower_case(setup.settings.quantization), info.kv_cache_dtype);
   add(info.indexer_kv_dtype, run.precision.hadamard, info.index_topk, info.index_keep_first, info.index_window);
+  add(run.model.trained_indexer ? run.model.trained_indexer->checksum : "");
   add(run.format.page_size, run.hands_on_states(), setup.plan.cache.bytes_per_request);
   return sha256(text);
 }

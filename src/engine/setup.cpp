@@ -128,6 +128,7 @@ std::string describe_for_traces(const Setup& setup, const std::string& model_nam
   add("index_topk", info.index_topk);
   add("index_keep_first", info.index_keep_first);
   add("index_window", info.index_window);
+  if (const auto& trained = setup.run.model.trained_indexer) add("indexer", quote_json(trained->checksum));
   if (setup.run.quantization) add("quantization", quote_json(lower_case(setup.settings.quantization)));
   if (const std::string& overrides = setup.settings.json_model_override_args; !overrides.empty()) {
     add("json_model_override_args", quote_json(overrides));
@@ -167,6 +168,7 @@ void Setup::write_log(const LogSink& log, int rank) const {
   }
   if (const std::string text = settings.attention_config.deprecation(); !text.empty()) log(LogLevel::warning, text);
   log(LogLevel::info, info.summary);
+  if (run.model.derives_indexer) log(LogLevel::warning, std::string(kDerivedIsSlow));
   const bool on_gpu = run.devices.is_gpu();
   if (const std::string gpu = on_gpu ? "" : cuda::find_usable_gpu(); !gpu.empty()) {
     log(LogLevel::info,

@@ -1,6 +1,7 @@
 #include "engine/stages.h"
 
 #include "checkpoint/gguf.h"
+#include "model/linear_indexer.h"
 #include "model/unread.h"
 #include "plan/draft_run.h"
 
@@ -20,7 +21,10 @@ Stages::Stages(const std::filesystem::path& folder, const Setup& setup, int rank
   const DraftRun* draft = rank == 0 ? setup.run.draft.get() : nullptr;
   if (draft != nullptr) draft_.emplace(setup, draft->run, draft->layers(), Context(threads, kernels), log_);
   if (draft != nullptr && !has_draft_layer()) load_draft_model();
-  use(load(std::make_shared<Checkpoint>(folder, setup.packing, setup.run.model.names.renamings), nullptr, on_quantise));
+  const auto checkpoint = std::make_shared<Checkpoint>(folder, setup.packing, setup.run.model.names.renamings);
+  // Only at the start: an update is meant to move the weights.
+  if (setup.run.model.trained_indexer) check_indexer_belongs(setup.run.model, *checkpoint, main_.layers(), *threads);
+  use(load(checkpoint, nullptr, on_quantise));
 }
 
 void Stages::load_draft_model() {

@@ -5,12 +5,14 @@
 
 #include <algorithm>
 #include <array>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "family/config.h"
 #include "family/rope_spec.h"
+#include "family/trained_indexer.h"
 #include "family/weight_sizes.h"
 #include "formulas/elementwise.h"
 #include "formulas/routing.h"
@@ -93,6 +95,7 @@ struct IndexerOverrides {
   std::optional<int64_t> topk;
   std::optional<int64_t> keep_first;
   std::optional<int64_t> keep_last;
+  std::shared_ptr<const TrainedIndexer> trained = {};
 };
 
 struct ModelDescription {
@@ -142,6 +145,8 @@ struct ModelDescription {
   int64_t kv_rope_dim = 0;  ///< as in KvCacheView
   RopeSpec rope;
   IndexerSpec indexer;
+  std::shared_ptr<const TrainedIndexer> trained_indexer;  ///< that a dense model was given
+  bool derives_indexer = false;
   ExpertSpec experts;
   std::vector<int64_t> eos_tokens;  ///< those in config.json
   std::vector<LayerSpec> layers;

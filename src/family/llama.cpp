@@ -87,18 +87,43 @@ LlamaDescription::LlamaDescription(const Config& config, const IndexerOverrides&
   mlp_width = config["intermediate_size"].integer(1, kMaxWidth);
   rope = read_rope(config, head_dim);
   kv = KvLayout::grouped(kv_heads, head_dim);
-  for (LayerSpec& layer : layers) layer.indexer = overrides.topk ? IndexerRole::owner : IndexerRole::none;
-  if (!overrides.topk) {
-    if (overrides.keep_first || overrides.keep_last) {
-      fail("index_keep_first and index_window need an indexer, and this model has none; set index_topk to derive one");
-    }
-    return;
+  if (overrides.trained) {
+    take_indexer(overrides);
+  } else if (overrides.topk) {
+    derive_indexer(*overrides.topk, overrides);
+  } else if (overrides.keep_first || overrides.keep_last) {
+    fail("index_keep_first and index_window need an indexer, and this model has none; set indexer, or index_topk to derive one");
   }
+}
+
+void LlamaDescription::take_indexer(const IndexerOverrides& overrides) {
+  const TrainedIndexer& trained = *(trained_indexer = overrides.trained);
+  if (trained.layers.size() != layers.size())
+    trained.refuse_model(concat("has ", layers.size(), " layers, not ", trained.layers.size()));
+  for (std::size_t i = 0; i < layers.size(); ++i) {
+    const TrainedIndexer::Layer& own = trained.layers[i];
+    layers[i].indexer = own.selects() ? IndexerRole::owner : IndexerRole::sharer;
+    const bool fits = own.keys.inputs == kv_heads * head_dim && own.queries.inputs == heads * head_dim &&
+                      own.head_weights.inputs == own.queries.inputs;
+    if ((own.selects() && !fits) || std::ssize(own.probes) > 3 * std::min(hidden_size, mlp_width))
+      trained.refuse_model("has layers of another shape");
+  }
+  indexer = {.heads = trained.heads, .dim = trained.dim, .topk = trained.topk, .default_dtype = KeyDtype::int8};
+  // A smaller K shrinks the forced positions with it.
+  const int64_t topk = std::clamp<int64_t>(overrides.topk.value_or(trained.topk), 1, trained.topk);
+  indexer.keep_first = std::min(trained.keep_first, topk == trained.topk ? topk : topk / 4);
+  indexer.keep_last = std::min(ceil_div(trained.keep_last * topk, trained.topk), topk - indexer.keep_first);
+  override_indexer(overrides);
+}
+
+void LlamaDescription::derive_indexer(int64_t topk, const IndexerOverrides& overrides) {
+  derives_indexer = true;
+  for (LayerSpec& layer : layers) layer.indexer = IndexerRole::owner;
   // An index key is every KV head's key, then a constant that carries each query's threshold.
   indexer.heads = heads;
   indexer.dim = round_up(kv_heads * head_dim + 1, 32);
-  indexer.keep_first = std::min(kFirstTokens, *overrides.topk / 4);
-  indexer.keep_last = std::clamp<int64_t>(*overrides.topk / 4, 1, kWindow);
+  indexer.keep_first = std::min(kFirstTokens, topk / 4);
+  indexer.keep_last = std::clamp<int64_t>(topk / 4, 1, kWindow);
   override_indexer(overrides);
   check_range("index_window of a derived indexer", indexer.keep_last, 1, indexer.topk);
 }

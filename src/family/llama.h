@@ -4,7 +4,8 @@
 
 namespace fulmen {
 
-/// Llama and its relatives: grouped-query attention, dense unless index_topk asks for a derived indexer.
+/// Llama and its relatives: grouped-query attention, dense unless it is given a trained indexer, or index_topk asks for
+/// a derived one.
 struct LlamaDescription : ModelDescription {
   LlamaDescription(const Json& config, const IndexerOverrides& overrides);
 
@@ -18,6 +19,10 @@ struct LlamaDescription : ModelDescription {
  protected:
   /// Reads what the relatives have in common.
   LlamaDescription(const Config& config, const IndexerOverrides& overrides);
+
+ private:
+  void take_indexer(const IndexerOverrides& overrides);
+  void derive_indexer(int64_t topk, const IndexerOverrides& overrides);
 };
 
 struct Qwen2Description : LlamaDescription {

@@ -1,10 +1,11 @@
 #include "model/llama_attention.h"
 
 #include <cmath>
+#include <optional>
 
 #include "model/attend.h"
 #include "model/derived_indexer.h"
-#include "model/linear.h"
+#include "model/linear_indexer.h"
 #include "model/norm.h"
 
 namespace fulmen {
@@ -24,6 +25,7 @@ class LlamaAttention final : public Sublayer {
       query_norm_ = Norm::load(weights, module + ".q_norm", dim);
       key_norm_ = Norm::load(weights, module + ".k_norm", dim);
     }
+    if (model.trained_indexer && model.layers[layer].indexer == IndexerRole::owner) indexer_.emplace(model, weights, layer);
   }
 
   void forward(const Pass& pass, const Rope& rope, const Tensor& x, const Tensor& out) const override {
@@ -44,9 +46,8 @@ class LlamaAttention final : public Sublayer {
     const Tensor mixed = pass.temporary(queries.width);
     const float scale = 1 / std::sqrt(static_cast<float>(model_.head_dim));
     const AttentionParams attention = attention_params(pass, layer_, tokens, layout, queries, scale, mixed);
-    if (model_.layers[layer_].indexer == IndexerRole::owner) {
-      select_derived(pass, layer_, model_.indexer, attention, queries, keys);
-    }
+    if (indexer_) indexer_->select(pass, queries, keys);
+    if (model_.derives_indexer) select_derived(pass, layer_, model_.indexer, attention, queries, keys);
     attend_selected(pass, model_, layer_, attention);
     round_and_project(pass, output_(mixed, out));
   }
@@ -60,6 +61,7 @@ class LlamaAttention final : public Sublayer {
   Linear output_;
   Norm query_norm_;
   Norm key_norm_;
+  std::optional<LinearIndexer> indexer_;
 };
 
 }  // namespace

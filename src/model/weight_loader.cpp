@@ -114,6 +114,13 @@ Linear WeightLoader::exact_linear(const std::string& name, int64_t outputs, int6
   return place(std::move(matrix));
 }
 
+Linear WeightLoader::given(const WeightMatrix& matrix, std::vector<float> bias) {
+  sizes_.add(Split::none, 0, matrix.bytes() + 4 * matrix.rows);
+  Linear result = place({matrix.rows, matrix.columns, 1, {matrix}});
+  result.bias = keep(floats_, std::move(bias), matrix.rows);
+  return result;
+}
+
 void WeightLoader::take_halves(const std::string& module, const std::vector<int64_t>& stack, Split split,
                                std::span<Matrix> banks) {
   const int64_t rows = banks[0].outputs;

@@ -87,6 +87,8 @@ class WeightLoader {
   Linear heads(const std::string& name, int64_t count, int64_t outputs, int64_t inputs);
   /// The float32 tensor of exactly this name, which is never rounded.
   Linear exact_linear(const std::string& name, int64_t outputs, int64_t inputs);
+  /// A matrix that does not come from the checkpoint, with its bias.
+  Linear given(const WeightMatrix& matrix, std::vector<float> bias);
   /// From three matrices, or with the first two fused as gate_up_proj.
   MlpWeights mlp(const std::string& module, int64_t width, const MlpNames& names, bool has_bias);
   /// Each under its number, or stacked as transformers holds them.

@@ -158,6 +158,9 @@ void Planner::add_notes() {
                "way; a smaller chunked_prefill_size (--max-num-batched-tokens) lowers that"));
   }
   if (!run_.target.is_ours()) return;
+  if (run_.model.derives_indexer) {
+    plan_.notes.emplace_back(kDerivedIsSlow);
+  }
   if (settings_.enable_return_indexer_topk && !run_.captures_selections) {
     plan_.warnings.emplace_back(
         "enable_return_indexer_topk does nothing, as this model has no indexer; index_topk would derive one");

@@ -45,7 +45,8 @@ std::optional<Json> read_overrides(const EngineSettings& settings) {
 }
 
 IndexerOverrides indexer_overrides(const EngineSettings& settings) {
-  return {settings.index_topk, settings.index_keep_first, settings.index_window};
+  return {settings.index_topk, settings.index_keep_first, settings.index_window,
+          settings.indexer.empty() ? nullptr : std::make_shared<TrainedIndexer>(settings.indexer)};
 }
 
 std::filesystem::path config_file(const std::filesystem::path& path) {
@@ -149,6 +150,8 @@ ConfiguredModel::ConfiguredModel(const std::filesystem::path& path, const Engine
     : config(read_config(path, settings)),
       family(find_family(config)),
       description(family.describe(config, indexer_overrides(settings))) {
+  if (!settings.indexer.empty() && !description->trained_indexer)
+    fail("indexer is for Llama and Qwen, and ", description->model_type, " has its own; leave it out");
   if (const std::optional<Json> overrides = read_overrides(settings)) {
     config.require_used(*overrides);
     if ((*overrides)["rope_scaling"].present()) require_theta_kept(config);

@@ -14,7 +14,7 @@ from fulmen.cli.parser import Parser
 from fulmen.cli.terminal import printable
 from fulmen.settings import log
 
-_COMMANDS = ("demo", "generate", "serve", "plan", "compare", "trace", "bench", "check")
+_COMMANDS = ("demo", "generate", "serve", "plan", "train-indexer", "compare", "trace", "bench", "check")
 
 
 class _LogPrinter(logging.Handler):
@@ -32,7 +32,7 @@ def _parser(words: Sequence[str]) -> Parser:
     # Importing one command is quicker. A settings file may hold the flags of any, so it needs them all.
     one_is_enough = words and words[0] in _COMMANDS and not any(word.lower().startswith("--config") for word in words)
     for name in words[:1] if one_is_enough else _COMMANDS:
-        module = import_module(f"fulmen.cli.{name}")
+        module = import_module("fulmen.cli." + name.replace("-", "_"))
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
