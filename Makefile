@@ -40,6 +40,9 @@ bench-limits: install ## time the refusal of oversized input, the growth of time
 bench-serve: install ## compare the server's throughput for 1 and 16 streams
 	@.venv/bin/python -m bench.serve_throughput $(ARGS)
 
+bench-grammar: install ## measure what structured output costs the demo model's decode
+	@.venv/bin/python -m bench.grammar_cost $(ARGS)
+
 bench-torch: install ## time the PyTorch operators beside plain PyTorch
 	@scripts/setup.sh test
 	@.venv/bin/python -m bench.torch_ops $(ARGS)
@@ -96,6 +99,10 @@ fuzz: install ## run libFuzzer on each parser for 10 minutes (ARGS="SECONDS TARG
 fuzz-http: install ## send the server requests drawn from its OpenAPI schema, for 10 minutes
 	@scripts/setup.sh test fuzz
 	@.venv/bin/python tests/python/fuzz_http.py $(ARGS)
+
+test-agent: install ## run OpenAI's Agents SDK through a task with tools, on a 1.7B model (downloads 3.4 GB)
+	@scripts/setup.sh agents
+	@.venv/bin/python -m bench.agent_task $(ARGS)
 
 test-namespaces: ## run MPI ranks in separate network namespaces (needs root and iproute2)
 	@scripts/setup.sh mpi test

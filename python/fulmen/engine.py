@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING, Any
 from fulmen import _core
 from fulmen._core import Error
 from fulmen.chat import ChatTemplate
+from fulmen.chat.conversation import TOO_DEEP, Conversation
 from fulmen.chat.guard import Guard, Prompt
+from fulmen.chat.style import ChatSettings, ChatStyle
 from fulmen.generation import Reply
 from fulmen.hub import resolve_model
 from fulmen.load_progress import quantising_bar
@@ -67,6 +69,7 @@ class Engine:
             weakref.finalize(self, ranks.close)
         self.ranks = ranks
         try:
+            self._chat_settings = ChatSettings.read(resolved)
             self.folder = resolve_model(
                 model_path, revision=revision, check_config=lambda path: _core.check_model_config(path, resolved)
             )
@@ -91,7 +94,11 @@ class Engine:
 
     @cached_property
     def chat_template(self) -> ChatTemplate:
-        return ChatTemplate(self.folder)
+        return ChatTemplate(self.folder, self._chat_settings.template)
+
+    @cached_property
+    def chat_style(self) -> ChatStyle:
+        return ChatStyle(self.chat_template, self.info.model_type, self._chat_settings)
 
     @cached_property
     def _guard(self) -> Guard:
@@ -177,12 +184,14 @@ class Engine:
         self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any], *, offsets: bool = False
     ) -> Prompt:
         """The same ids, with their text."""
-        template, most = self.chat_template, max(_CHAT_CHARACTERS * self.token_limit, _LEAST_CHAT_CHARACTERS)
+        return self.prompt_of(self.chat_style.read(messages, variables), offsets=offsets)
+
+    def prompt_of(self, conversation: Conversation, *, offsets: bool = False) -> Prompt:
+        most = max(_CHAT_CHARACTERS * self.token_limit, _LEAST_CHAT_CHARACTERS)
         try:
-            conversation = template.read(messages, variables)
-            return self._guard.encode(conversation, template.write, most, self.check_length, offsets=offsets)
+            return self._guard.encode(conversation, self.chat_style.write, most, self.check_length, offsets=offsets)
         except RecursionError:
-            raise Error("the messages or their variables are nested too deeply") from None
+            raise Error(TOO_DEEP) from None
 
     def generate(
         self,

@@ -9,6 +9,7 @@ from typing import Any
 
 from fulmen import _core, capture
 from fulmen._core import Error, Finish
+from fulmen.grammar.constraint import Constraint
 from fulmen.lazy import PIECE_BYTES, LazyList, made_whole
 from fulmen.logprobs import Logprobs
 from fulmen.request import Request, is_sequence, take_flag
@@ -58,15 +59,25 @@ class Generation:
         if tokenizer is not None:
             stop = () if stop is None else stop
             self._decoder = TextStream(
-                tokenizer, stop=stop, skip_special_tokens=skip_special, trim_stop=self._trim_stop
+                tokenizer,
+                stop=stop,
+                skip_special_tokens=skip_special,
+                trim_stop=self._trim_stop,
+                shown_tokens=request.shown_tokens,
             )
         elif stop:
             raise Error("stop strings need a tokenizer, and this model has no tokenizer.json; use stop_token_ids")
         elif request.text_in_logprobs:
             raise Error("return_text_in_logprobs needs a tokenizer, and this model has no tokenizer.json")
+        options = request.options | {"caller_stops": bool(stop)}
+        if (grammar := request.grammar) is not None:
+            if tokenizer is None:
+                raise Error(f"{grammar.field} needs a tokenizer, and this model has no tokenizer.json")
+            # Only a stop token can end a grammar, so ignore_eos puts that off for as long as it can.
+            options["constraint"] = Constraint(grammar, tokenizer, info, ends_late=take_flag(params, "ignore_eos"))
         self._core = core
         self._info = info
-        self._checked = core.check(request.options | {"caller_stops": bool(stop)}, _completed(params, info, tokenizer))
+        self._checked = core.check(options, _completed(params, info, tokenizer))
         self._least_tokens = int(params.get("min_new_tokens") or 0)
         self._created = time.monotonic()
         self._seconds = 0.0
@@ -234,8 +245,8 @@ class Generation:
             return {"type": "stop", "matched": self.output_ids[-1]}
         if output.finish is Finish.length:
             return {"type": "length", "length": len(self.output_ids)}
-        left_trace = output.error.startswith("replay:")
-        return _aborted(output.error, HTTPStatus.BAD_REQUEST if left_trace else HTTPStatus.INTERNAL_SERVER_ERROR)
+        is_requests_fault = output.error.startswith(("replay:", "grammar:"))
+        return _aborted(output.error, HTTPStatus.BAD_REQUEST if is_requests_fault else HTTPStatus.INTERNAL_SERVER_ERROR)
 
     def _capture(self) -> dict[str, Any]:
         if self.output is None or (trace := self.output.trace) is None:

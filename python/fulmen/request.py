@@ -11,11 +11,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fulmen._core import Error
+from fulmen.grammar.forms import take_grammar
+from fulmen.grammar.lark import Grammar
 from fulmen.trace import Trace
 
 # Sampling parameters of SGLang's that fulmen lacks, with the values besides None that ask for nothing.
 UNSUPPORTED_SAMPLING: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("json_schema", "regex", "ebnf", "structural_tag"), ("",)),
     "stop_regex": ("", []),
     "custom_params": ({},),
 }
@@ -36,6 +37,8 @@ class Request:
     text_in_logprobs: bool = False
     raw_capture: bool = False
     with_prompt_ids: bool = False
+    grammar: Grammar | None = None
+    shown_tokens: frozenset[int] = frozenset()  # special tokens that stay in the text
 
 
 def take_flag(values: dict[str, Any], name: str, default: bool = False) -> bool:
@@ -74,6 +77,7 @@ def expand(
     requests = []
     for prompt, options, sampling, names in zip(prompts, _options(shared, len(prompts)), samplings, rids, strict=True):
         manner["stream_interval"] = _at_least_one("stream_interval", sampling.pop("stream_interval", None))
+        manner["grammar"] = take_grammar(sampling)
         options["cache_salt"] = _salt(tenant, {name: options.pop(name, None) for name in _SALTS})
         options["input_ids"] = encode(prompt) if is_text else prompt
         for sample, (rid, given_rid) in enumerate(names):

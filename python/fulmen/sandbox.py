@@ -1,4 +1,4 @@
-"""Renders a stranger's Jinja template. Jinja's sandbox bounds neither time nor memory, so a process of its own does."""
+"""Processes that run a stranger's Jinja template or compile their grammar, as neither library bounds all its work."""
 
 import atexit
 import json
@@ -10,14 +10,16 @@ import threading
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from fulmen._core import Error
 
 MAX_SECONDS = 5.0
+MAX_GRAMMAR_SECONDS = 1.0
 
 _LARGE_BYTES = 256 << 10
 _PROGRAM = Path(__file__).with_name("sandbox_process.py")
+_GRAMMAR_PROGRAM = Path(__file__).with_name("grammar") / "trial_process.py"
 _LAUNCH = "import runpy, sys; sys.path[:] = sys.argv[2:]; runpy.run_path(sys.argv[1], run_name='__main__')"
 
 
@@ -28,16 +30,18 @@ def _plain(value: object) -> object:
 
 
 class _Sandbox:
-    """A process that serves all templates. It starts when it is first needed, and again after it has died."""
+    """A process that serves all requests. It starts when it is first needed, and again after it has died."""
 
-    def __init__(self) -> None:
+    def __init__(self, program: Path = _PROGRAM) -> None:
+        self._program = program
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
         self._inherited: list[subprocess.Popen[bytes] | None] = []
         os.register_at_fork(after_in_child=self._disown)
         atexit.register(self._stop)
 
-    def render(self, request: bytes, subject: str) -> str:
+    def answer(self, request: bytes) -> dict[str, str] | int | None:
+        """The exit status instead, if the process dies of it."""
         with self._lock:
             try:
                 line = self._ask(request)
@@ -45,13 +49,8 @@ class _Sandbox:
                 self._stop()  # or its answer would be taken for the next one's
                 raise
             if not line.endswith(b"\n"):
-                if (status := self._stop()) == -signal.SIGPROF:
-                    raise Error(f"{subject} runs for more than {MAX_SECONDS:g} s on these messages")
-                raise Error(f"the process that renders {subject} ended with status {status}")
-        answer: dict[str, str] = json.loads(line)
-        if "problem" in answer:
-            raise Error(f"{subject} {answer['problem']}")
-        return answer["text"]
+                return self._stop()
+        return dict(json.loads(line))
 
     def _ask(self, request: bytes) -> bytes:
         if self._process is None or self._process.poll() is not None:
@@ -63,14 +62,13 @@ class _Sandbox:
             self._process.stdin.flush()
         return self._process.stdout.readline()
 
-    @staticmethod
-    def _start() -> "subprocess.Popen[bytes]":
+    def _start(self) -> "subprocess.Popen[bytes]":
         # The working folder stays off its path, as that may be the checkpoint.
-        command = [sys.executable, "-I", "-S", "-c", _LAUNCH, str(_PROGRAM), *filter(None, map(str, sys.path))]
+        command = [sys.executable, "-I", "-S", "-c", _LAUNCH, str(self._program), *filter(None, map(str, sys.path))]
         try:  # in a session of its own, so that Ctrl-C reaches only the caller
             return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
         except OSError as error:
-            raise Error(f"cannot start {sys.executable!r} to render the chat template: {error}") from None
+            raise Error(f"cannot start {sys.executable!r} to run {self._program.name}: {error}") from None
 
     def _stop(self) -> int | None:
         process, self._process = self._process, None
@@ -86,6 +84,7 @@ class _Sandbox:
 
 
 _for_usual, _for_large = _Sandbox(), _Sandbox()  # so that a large conversation holds up no other
+_for_grammars = _Sandbox(_GRAMMAR_PROGRAM)
 
 
 def render(source: str, context: Mapping[str, Any], subject: str) -> str:
@@ -94,4 +93,23 @@ def render(source: str, context: Mapping[str, Any], subject: str) -> str:
         request = json.dumps([source, context, MAX_SECONDS], default=_plain).encode()
     except (TypeError, ValueError) as error:
         raise Error(f"{subject} takes only what JSON can hold: {error}") from None
-    return (_for_large if len(request) > _LARGE_BYTES else _for_usual).render(request, subject)
+    answer = (_for_large if len(request) > _LARGE_BYTES else _for_usual).answer(request)
+    if answer == -signal.SIGPROF:
+        raise Error(f"{subject} runs for more than {MAX_SECONDS:g} s on these messages")
+    if not isinstance(answer, dict):
+        raise Error(f"the process that renders {subject} ended with status {answer}")
+    if "problem" in answer:
+        raise Error(f"{subject} {answer['problem']}")
+    return answer["text"]
+
+
+def run_grammar_task(task: Literal["convert", "compile"], text: str, field: str) -> str:
+    """Converts GBNF to Lark, or finds out whether Lark can be compiled safely. `field` names it in errors."""
+    answer = _for_grammars.answer(json.dumps([task, text, MAX_GRAMMAR_SECONDS]).encode())
+    if answer == -signal.SIGPROF:
+        raise Error(f"{field} takes more than {MAX_GRAMMAR_SECONDS:g} s to compile; simplify it")
+    if not isinstance(answer, dict):
+        raise Error(f"{field} is too deep or too large to compile (the status was {answer}); simplify it")
+    if "problem" in answer:
+        raise Error(f"{field} cannot be used; correct or simplify it: {answer['problem']}")
+    return answer["text"]

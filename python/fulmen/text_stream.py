@@ -2,7 +2,7 @@
 
 import codecs
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any
 
 from fulmen._core import Error
@@ -23,11 +23,14 @@ class TextStream:
         stop: Sequence[str] = (),
         skip_special_tokens: bool = True,
         trim_stop: bool = True,
+        shown_tokens: Set[int] = frozenset(),
     ) -> None:
+        """`shown_tokens` are never skipped."""
         self.matched: str | None = None
         self._tokenizer = tokenizer
         self._stops = _checked_stops(stop)
         self._skip_special_tokens = skip_special_tokens
+        self._shown_tokens = shown_tokens
         self._trim_stop = trim_stop
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._previous_id: int | None = None
@@ -51,7 +54,8 @@ class TextStream:
         if self._finished:
             raise Error(f"token {token_id} was pushed after finish(); start a new TextStream")
         self._may_stop = may_stop
-        piece = self._tokenizer.token_bytes(token_id, self._previous_id, skip_special_tokens=self._skip_special_tokens)
+        may_skip = self._skip_special_tokens and token_id not in self._shown_tokens
+        piece = self._tokenizer.token_bytes(token_id, self._previous_id, skip_special_tokens=may_skip)
         if piece is not None:
             self._previous_id = token_id
             self._append(self._utf8.decode(piece))

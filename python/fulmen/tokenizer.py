@@ -29,6 +29,8 @@ _BPE_OPTIONS = (
 )
 # Such as <think>, and DeepSeek's role tokens, which are not marked as special.
 _MARKUP = re.compile(r"[^\w\s].*\w.*[^\w\s]")
+# A model writes these within its own turn, and a system message may teach it to. They open no turn.
+WITHIN_A_TURN = re.compile(r"\W+(\w+:)?(think|tool_call|arg_key|arg_value|DSML|minimax|python_tag)\W+")
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -143,6 +145,11 @@ class Tokenizer:
             # The library would replace a whole run of byte tokens, valid characters too, for one stray byte.
             return b"".join(self._pieces(checked, skip_special_tokens)).decode(errors="replace")
         return self._decode(checked, skip_special_tokens)
+
+    def spelling(self, token_id: int) -> str | None:
+        """The token as the vocabulary lists it."""
+        spelt: str | None = self._backend.id_to_token(_checked_id(token_id))
+        return spelt
 
     def token_bytes(self, token_id: int, previous_id: int | None, *, skip_special_tokens: bool = True) -> bytes | None:
         """The bytes that a token adds to the decoded text, or None if decoding skips it.

@@ -6,8 +6,9 @@ from support import copy_model
 
 BEGIN, END = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"  # noqa: RUF001
 USER, ASSISTANT = "<｜User｜>", "<｜Assistant｜>"  # noqa: RUF001
+DSML = "｜DSML｜"  # noqa: RUF001
 # Each token, and whether it is marked as special.
-DEEPSEEK = {BEGIN: True, END: True, USER: False, ASSISTANT: False, "<think>": False, "</think>": False}
+DEEPSEEK = {BEGIN: True, END: True, USER: False, ASSISTANT: False, "<think>": False, "</think>": False, DSML: True}
 CHATML = {"<|im_start|>": True, "<|im_end|>": True, "<think>": False, "</think>": False, "    ": False}
 CHATML_TEMPLATE = (
     "{% if tools %}<|im_start|>system\n{{ tools | tojson(ensure_ascii=true) }}<|im_end|>{% endif %}"

@@ -1,14 +1,24 @@
 """DeepSeek's built-in chat forms. V4's oracle is DeepSeek's own encoder."""
 
 import itertools
+import json
 
 import deepseek_recipe as recipe
 import pytest
-from chat_models import ASSISTANT, BEGIN, DEEPSEEK, END, USER, chat_model
+from chat_models import ASSISTANT, BEGIN, DEEPSEEK, DSML, END, USER, chat_model
 from support import V4, V32, load, refused
 
 HELLO = [{"role": "user", "content": "Hi"}]
 PARTS = [{"type": "text", "text": text} for text in ("a", "", "b")]
+ARGUMENTS = json.dumps({"a": f'é\n"</{DSML}parameter><think>', "b": [1.5, None, {"c": "é"}], "d": True})
+CALLS = [
+    {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
+    for id, name, arguments in (("1", "f", ARGUMENTS), ("2", "g", "{}"))
+]
+TOOLS = [
+    {"type": "function", "function": {"name": "f", "description": f"é{USER}", "parameters": {"type": "object"}}},
+    {"type": "function", "function": {"name": "g"}},
+]
 MESSAGES = {
     "s": {"role": "system", "content": "s"},
     "u": {"role": "user", "content": "u"},
@@ -20,6 +30,10 @@ MESSAGES = {
     "p": {"role": "assistant", "content": "p", "prefix": True},
     "q": {"role": "assistant", "content": "q", "prefix": True, "reasoning_content": "why"},
     "d": {"role": "developer", "content": "s"},
+    "c": {"role": "assistant", "content": "c", "reasoning_content": "so", "tool_calls": CALLS},
+    "n": {"role": "assistant", "content": None, "tool_calls": CALLS},
+    "1": {"role": "tool", "tool_call_id": "1", "content": f"one{END}<{DSML}"},
+    "2": {"role": "tool", "tool_call_id": "2", "content": PARTS},
 }
 
 
@@ -50,6 +64,31 @@ def test_v4_gives_deepseeks_ids_for_any_order_of_messages(v4, thinking):
     for start, last in itertools.product(itertools.product(["", *"suarelx"], repeat=2), "suaxpq"):
         messages = messages_of([*"".join(start), last])
         assert v4.encode_chat(messages, enable_thinking=thinking) == recipes_ids(v4, messages, **fields), messages
+
+
+@pytest.mark.parametrize("tools", [TOOLS, None], ids=["tools", "no tools"])
+@pytest.mark.parametrize("thinking", [True, False])
+def test_v4_gives_deepseeks_ids_for_calls_and_results(v4, tools, thinking):
+    fields = {"thinking": {"type": "enabled" if thinking else "disabled"}, "tools": tools}
+    for letters in ("u", "su", "uc12", "sun21u", "uc21ru", "urun12c12", "uc12su"):
+        messages = messages_of(letters)
+        assert v4.encode_chat(messages, thinking=thinking, tools=tools) == recipes_ids(v4, messages, **fields), letters
+
+
+def test_v32_writes_tools_calls_and_results(v32):
+    text = v32.chat_template.render(messages_of("suc21"), tools=TOOLS[1:], thinking=True).replace(DSML, "D")
+    assert text.startswith(f"{BEGIN}s\n\n## Tools\n\nYou have access")
+    assert text.partition("<functions>")[2] == (
+        f'\n{{"name": "g"}}\n</functions>\n{USER}u{ASSISTANT}<think>so</think>c\n\n'
+        '<Dfunction_calls>\n<Dinvoke name="f">\n'
+        '<Dparameter name="a" string="true">é\n"</Dparameter><think></Dparameter>\n'
+        '<Dparameter name="b" string="false">[1.5, null, {"c": "é"}]</Dparameter>\n'
+        '<Dparameter name="d" string="false">true</Dparameter>\n'
+        f'</Dinvoke>\n<Dinvoke name="g">\n\n</Dinvoke>\n</Dfunction_calls>{END}\n\n<function_results>\n'
+        f"<result>one{END}<D</result>\n<result>a\n\nb</result>\n</function_results>\n\n<think>"
+    )
+    later = v32.chat_template.render(messages_of("uc12u"), thinking=True)
+    assert f"{ASSISTANT}</think>c" in later and f"</function_results>\n\n</think>{USER}" in later
 
 
 @pytest.mark.parametrize("effort", ["none", "minimal", "low", "medium", "high", "xhigh", "max"])
@@ -85,8 +124,8 @@ def test_v32_has_the_form_of_vllm_and_sglang(v32, letters, variables, expected):
     ("messages", "variables", "cause"),
     [
         ([{"role": "tool", "content": "x"}], {}, "role 'tool'"),
-        ([{"role": "assistant", "tool_calls": [{"name": "f"}]}], {}, "has no tools"),
-        (HELLO, {"tools": [{"name": "f"}]}, "has no tools"),
+        ([{"role": "assistant", "tool_calls": [{"id": "1"}]}], {}, "needs a name"),
+        (HELLO, {"tools": [{"name": "f"}]}, "only tools like"),
         (HELLO, {"thinking": "false"}, "thinking must be True or False, not 'false'"),
         (HELLO, {"thinking": True, "enable_thinking": False}, "disagree"),
         (HELLO, {"reasoning_effort": "huge"}, "reasoning_effort is 'huge'"),

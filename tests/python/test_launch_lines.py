@@ -16,7 +16,6 @@ from fulmen.cli.launch import ENGINES
 from fulmen.cli.launch.flags import spellings
 from fulmen.cli.launch.topics import TOPICS
 
-TOOLS = "--tool-call-parser --enable-auto-tool-choice --reasoning-parser"
 # The engine, model and line; the settings that it amounts to; what a plan ignores; what it does not model; and what
 # serve refuses.
 LINES = [
@@ -37,9 +36,9 @@ LINES = [
         """--compilation-config '{"cudagraph_mode": "FULL_AND_PIECEWISE", "custom_ops": ["all"]}' """
         "--tool-call-parser deepseek_v4 --enable-auto-tool-choice --reasoning-parser deepseek_v4",
         {"kv": "fp8", "keys": "mxfp4", "page_size": 256, "dp": 8, "enable_expert_parallel": True},
-        TOOLS,
+        "--enable-auto-tool-choice",
         "--compilation-config.cudagraph_mode --compilation-config.custom_ops",
-        f"--enable-expert-parallel --data-parallel-size {TOOLS}",
+        "--enable-expert-parallel --data-parallel-size",
     ),
     (
         "vllm",
@@ -48,10 +47,9 @@ LINES = [
         """--speculative-config '{"method": "mtp", "num_speculative_tokens": 2}' --enable-prefix-caching """
         "--max-cudagraph-capture-size 8 -tp 2 -pp 1 --max_num_batched_tokens=8K",
         {"kv": "fp8", "mtp": True, "tp": 2, "chunked_prefill_size": 8192},
-        "--default-chat-template-kwargs --load-format",
+        "--load-format",
         "--speculative-config.num_speculative_tokens --max-cudagraph-capture-size",
-        "--default-chat-template-kwargs --speculative-config.method --speculative-config.num_speculative_tokens "
-        "--tensor-parallel-size",
+        "--speculative-config.method --speculative-config.num_speculative_tokens --tensor-parallel-size",
     ),
     (
         "vllm",
@@ -60,9 +58,9 @@ LINES = [
         "--tool-call-parser glm47 --enable-auto-tool-choice --reasoning-parser glm45 "
         "--chat-template-content-format=string",
         {"kv": "fp8", "mtp": True, "tp": 16},
-        f"{TOOLS} --chat-template-content-format",
+        "--enable-auto-tool-choice --chat-template-content-format",
         "--speculative-config.num_speculative_tokens",
-        f"--tensor-parallel-size --speculative-config.method --speculative-config.num_speculative_tokens {TOOLS}",
+        "--tensor-parallel-size --speculative-config.method --speculative-config.num_speculative_tokens",
     ),
     (
         "sglang",

@@ -127,7 +127,10 @@ def bad_field(**fields):
         *(bad_sampling(stop=value) for value in ("", 5, [None], ["a"] * 129, "a" * 1025)),
         *(bad_sampling(logit_bias=value) for value in ({"264": 1}, {"x": 1}, {"\ud800": 1}, {"1": "a"}, [1])),
         *(bad_sampling(n=value) for value in (0, 1.5, True)),
-        *(bad_sampling(**{name: "a"}) for name in ("regex", "json_schema", "ebnf", "stop_regex", "seed", "temprature")),
+        *(
+            bad_sampling(**{name: "a"})
+            for name in ("choice", "json_schema", "ebnf", "stop_regex", "seed", "temprature")
+        ),
         bad_sampling(top_p=0),
         bad_sampling(max_new_tokens=-1),
         bad_sampling(stop_token_ids=["a"]),

@@ -12,6 +12,10 @@ VALID = {
     "/generate": {"text": "a"},
     "/v1/completions": {"prompt": "a", "max_tokens": 1},
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1},
+    "/v1/responses": {"input": "a", "max_output_tokens": 1},
+    "/v1/messages": {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1},
+    "/tokenize": {"messages": [{"role": "user", "content": "a"}]},
+    "/detokenize": {"tokens": [1]},
 }
 ODD_VALUES = [True, -1, 2**63, -(2**70), 1e308, 0.5, "", "\ud800", "\0", [], [[]], [None], [2**40], {}, {"a": {}}]
 

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 from fulmen._core import Error, JsonExtent
@@ -12,6 +13,9 @@ Message = dict[str, Any]
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _MOST_ARGUMENTS = 500_000  # values; Python builds them in one go, and no other thread runs meanwhile
 _THINKING_SWITCHES = ("thinking", "enable_thinking")
+_THINKING_MODES = {"enabled": True, "adaptive": True, "disabled": False}
+THINKING_VARIABLES = (*_THINKING_SWITCHES, "thinking_mode")
+TOO_DEEP = "the messages or their variables are nested too deeply"
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,10 @@ class Conversation:
                 f"messages must be a non-empty list like [{{'role': 'user', 'content': 'Hi'}}], not {messages!r:.80}"
             )
         calls = _Calls()
-        checked = [_checked_message(message, f"messages[{i}]", joint, calls) for i, message in enumerate(messages)]
+        try:
+            checked = [_checked_message(message, f"messages[{i}]", joint, calls) for i, message in enumerate(messages)]
+        except RecursionError:
+            raise Error(TOO_DEEP) from None
         rest = dict(variables)
         for name in ("add_generation_prompt", "continue_final_message", *_THINKING_SWITCHES):
             if not isinstance(rest.get(name), bool | None):
@@ -46,12 +53,36 @@ class Conversation:
         if len(switches) > 1:
             raise Error("thinking and enable_thinking disagree; give only one of them")
         effort = self.variables.get("reasoning_effort")
-        return switches.pop() if switches else None if effort is None else effort != "none"
+        by_effort = None if effort is None else effort != "none"
+        return switches.pop() if switches else _THINKING_MODES.get(str(self.variables.get("thinking_mode")), by_effort)
 
 
 def developer_as_system(messages: list[Message]) -> list[Message]:
     """OpenAI's newer name for the system, which most templates would drop without a word."""
     return [message | {"role": "system"} if message["role"] == "developer" else message for message in messages]
+
+
+def calls_of(message: Message) -> list[tuple[str, Mapping[str, Any]]]:
+    """The name and the arguments of each of a checked message's calls."""
+    functions = [call.get("function", call) for call in message.get("tool_calls", ())]
+    for function in functions:
+        if not isinstance(function.get("name"), str) or not isinstance(function["arguments"], Mapping):
+            raise Error(f"a call in tool_calls is {function!r:.80}; it needs a name, and an object as its arguments")
+    return [(function["name"], function["arguments"]) for function in functions]
+
+
+def in_call_order(messages: list[Message]) -> list[Message]:
+    """For a form without ids, in which only its place says which call a result answers."""
+    ordered: list[Message] = []
+    for is_result, group in groupby(messages, lambda message: message["role"] == "tool"):
+        run = list(group)
+        if is_result:
+            if not (calls := ordered[-1].get("tool_calls") if ordered else None):
+                raise Error("a message has the role 'tool' but follows no tool_calls; put it right after its call")
+            places = {str(call.get("id")): place for place, call in enumerate(calls)}
+            run.sort(key=lambda result: places.get(str(result.get("tool_call_id")), len(places)))
+        ordered += run
+    return ordered
 
 
 class _Calls:

@@ -14,10 +14,8 @@ from typing import Any, NamedTuple
 
 from fulmen._core import Error
 from fulmen.chat.conversation import Conversation
-from fulmen.tokenizer import Tokenizer
+from fulmen.tokenizer import WITHIN_A_TURN, Tokenizer
 
-# A model writes these within its own turn, and a system message may teach it to. They open no turn.
-_WITHIN_A_TURN = re.compile(r"\W+(\w+:)?(think|tool_call|arg_key|arg_value|DSML)\W+")
 _OWN_ROLES = ("assistant", "system", "developer")
 # Rare ideographs: they have no letter case and print as themselves, so a template's filters leave them alone.
 _STAND_INS = range(0x20000, 0x2A6D0)
@@ -63,12 +61,18 @@ def _mapped(value: Any, change: Callable[[str], str]) -> Any:
 
 
 def _changed(conversation: Conversation, change: Callable[[str, bool], str]) -> Conversation:
-    """`change` gets each text, and whether it is the model's or the system's own."""
+    """`change` gets each text, and whether it is the model's or the system's own. Arguments of calls are not."""
 
     def changed(value: Any, is_own: bool) -> Any:
         return _mapped(value, lambda text: change(text, is_own))
 
-    messages = [changed(message, message["role"] in _OWN_ROLES) for message in conversation.messages]
+    messages = [
+        {
+            changed(key, False): changed(value, message["role"] in _OWN_ROLES and key != "tool_calls")
+            for key, value in message.items()
+        }
+        for message in conversation.messages
+    ]
     return dataclasses.replace(conversation, messages=messages, variables=changed(conversation.variables, False))
 
 
@@ -93,10 +97,10 @@ class Guard:
         self._beginnings = {token[:length] for token in tokens for length in range(1, len(token))}
         self._longest = max(map(len, tokens), default=0)
         self._any_token = re.compile(_alternatives(tokens))
-        self._turn_token = re.compile(_alternatives([token for token in tokens if not _WITHIN_A_TURN.fullmatch(token)]))
+        self._turn_token = re.compile(_alternatives([token for token in tokens if not WITHIN_A_TURN.fullmatch(token)]))
         marks = _alternatives([opener for opener in self._openers if not opener.isalnum()])
         self._any_opener = re.compile(marks)
-        self._turn_opener = re.compile(f"(?!{_alternatives(list(filter(_WITHIN_A_TURN.fullmatch, tokens)))}){marks}")
+        self._turn_opener = re.compile(f"(?!{_alternatives(list(filter(WITHIN_A_TURN.fullmatch, tokens)))}){marks}")
 
     def encode(
         self,

@@ -21,14 +21,22 @@ class ChatTemplate:
     """The chat format of the model in a folder. Its files are read on first use.
 
     It comes from chat_template.jinja, else from tokenizer_config.json. DeepSeek V3.2 and V4 ship no template,
-    and are known by their tokens.
+    and are known by their tokens. A Jinja `source` replaces all of those.
     """
 
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
+    def __init__(self, folder: str | os.PathLike[str], source: str | None = None) -> None:
         self._folder = Path(folder)
+        self._given = source
+
+    @property
+    def is_built_in(self) -> bool:
+        return self._deepseek_type is not None
+
+    def mentions(self, text: str) -> bool:
+        return any(text in source for source in self._sources.values())
 
     def render(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
-        """The prompt as it reads. Text cannot show which control tokens a user spelt: `Engine.encode_chat` can.
+        """The prompt as the template alone writes it. `Engine.encode_chat` also guards it, and adds dropped tools.
 
         `variables` go to the template, for example `tools` or `enable_thinking`.
         """
@@ -45,7 +53,7 @@ class ChatTemplate:
         raise Error(
             f"the model in {str(self._folder)!r} has no chat template; "
             f"{'choose a file with one' if is_gguf(self._folder) else 'put a chat_template.jinja in that folder'}, "
-            "or generate from a plain prompt"
+            "give one with --chat-template, or generate from a plain prompt"
         )
 
     @cached_property
@@ -55,6 +63,8 @@ class ChatTemplate:
     @cached_property
     def _sources(self) -> dict[str, str]:
         """The model's Jinja templates, by name."""
+        if self._given is not None:
+            return {"default": self._given}
         path = self._folder / "chat_template.jinja"
         if path.exists():
             others = sorted((self._folder / "additional_chat_templates").glob("*.jinja"))
@@ -83,7 +93,8 @@ class ChatTemplate:
         return str(read_json_object(config).get("model_type")) if config.exists() else "deepseek_v32"
 
     def _render_jinja(self, conversation: Conversation) -> str:
-        subject, variables = f"the chat template in {str(self._folder)!r}", conversation.variables
+        subject = f"the chat template in {str(self._folder)!r}" if self._given is None else "the given chat template"
+        variables = conversation.variables
         name = "tool_use" if variables.get("tools") is not None and "tool_use" in self._sources else "default"
         if name not in self._sources:
             raise Error(f"{subject} has the variants {sorted(self._sources)} but no 'default'; give one that name")

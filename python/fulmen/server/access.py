@@ -53,12 +53,17 @@ class _RequireKey:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
-        scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        digest = hashlib.sha256(key.strip()).digest()
-        if scheme.lower() == b"bearer" and sum(hmac.compare_digest(digest, known) for known in self._digests):
-            scope[_OWNER] = digest.hex()
+        headers = dict(scope["headers"])
+        scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")
+        keys = (
+            bearer if scheme.lower() == b"bearer" else b"",
+            headers.get(b"x-api-key", b""),
+        )  # the second is Anthropic's
+        digests = (hashlib.sha256(key.strip()).digest() for key in keys)
+        if valid := [each for each in digests if sum(hmac.compare_digest(each, known) for known in self._digests)]:
+            scope[_OWNER] = valid[0].hex()
         elif scope["path"] not in HEALTH_PATHS:
-            message = "the API key is missing or wrong; send the header 'Authorization: Bearer KEY'"
+            message = "the API key is missing or wrong; send the header 'Authorization: Bearer KEY' or 'x-api-key: KEY'"
             app = error_response(HttpError(message, status=HTTPStatus.UNAUTHORIZED), scope)
         await app(scope, receive, send)
 

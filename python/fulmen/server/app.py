@@ -12,13 +12,17 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from fulmen._core import __version__
-from fulmen.server import replies
+from fulmen.server import replies, tokens_api
 from fulmen.server.access import HEALTH_PATHS, owner_of
+from fulmen.server.anthropic_api import MessagesCall, count_tokens
+from fulmen.server.anthropic_bodies import CountBody
 from fulmen.server.call import Call
 from fulmen.server.errors import HttpError
 from fulmen.server.exchange import GeneratingResponse
 from fulmen.server.metrics import CONTENT_TYPE
-from fulmen.server.openai_api import ChatCall, CompletionCall
+from fulmen.server.openai_api import CompletionCall
+from fulmen.server.openai_chat import ChatCall
+from fulmen.server.responses_api import ResponsesCall
 from fulmen.server.schema import Model, parse
 from fulmen.server.service import Service
 from fulmen.server.sglang_api import AbortBody, GenerateCall
@@ -70,6 +74,12 @@ def create_app(service: Service) -> FastAPI:
         stream: dict[int, Any] = {200: {"content": {"text/event-stream": {}}}}
         app.serve(methods, path, generate, call.model, summary=summary, response_model=reply, responses=stream)
 
+    def tokenizing(paths: str, body: type[Model], action: Callable[..., Any]) -> None:
+        async def tokens(request: Request) -> Response:
+            return await tokens_api.answer(request, service, body, action)
+
+        app.serve("POST", paths, tokens, body)
+
     async def openapi() -> Response:
         return JSONResponse(app.openapi())
 
@@ -79,6 +89,11 @@ def create_app(service: Service) -> FastAPI:
     )
     generating("POST", "/v1/completions", CompletionCall, "OpenAI's completions", completion)
     generating("POST", "/v1/chat/completions", ChatCall, "OpenAI's chat completions", chat)
+    generating("POST", "/v1/responses", ResponsesCall, "OpenAI's responses", replies.Response)
+    generating("POST", "/v1/messages", MessagesCall, "Anthropic's messages", replies.AnthropicMessage)
+    tokenizing("/v1/messages/count_tokens", CountBody, count_tokens)
+    tokenizing("/tokenize /v1/tokenize", tokens_api.TokenizeBody, tokens_api.tokenize)
+    tokenizing("/detokenize /v1/detokenize", tokens_api.DetokenizeBody, tokens_api.detokenize)
     app.serve("GET", " ".join(HEALTH_PATHS), routes.health, response_class=Response)
     app.serve("GET", "/model_info /get_model_info", routes.model_info)
     app.serve("GET", "/server_info /get_server_info", routes.server_info)

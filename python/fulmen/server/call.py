@@ -8,16 +8,19 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import numpy as np
+from starlette.types import Scope
 
 from fulmen._core import Error
 from fulmen.generation import Generation
+from fulmen.grammar.lark import Grammar
 from fulmen.request import Request, expand
-from fulmen.server.errors import refusal
+from fulmen.server.answers import Answer
+from fulmen.server.errors import HttpError, refusal
 from fulmen.server.job import Job
-from fulmen.server.schema import Arguments, GeneratingBody, parse, read_trace
+from fulmen.server.schema import LEAST_LONGEST_LIST, Arguments, CallBody, Delivery, parse, read_trace
 from fulmen.server.service import Service
+from fulmen.server.wire import Frame
 
-_LEAST_LONGEST_LIST = 1 << 16  # a shorter list is parsed, so that the error can name its field
 _LONG_BODY_BYTES = 1 << 14
 _ENTRY_BYTES = 64  # of a list among the sampling parameters, in the engine
 
@@ -29,9 +32,11 @@ class HasReplayError(Exception):
 class Call(ABC):
     """One HTTP request in a route's dialect. It is built off the event loop, since it tokenises."""
 
-    model: ClassVar[type[GeneratingBody]]
+    model: ClassVar[type[CallBody]]
     needs_json_type = False
     takes_batches = True
+    last_line = b"data: [DONE]\n\n"  # of a stream
+    _grammar: Grammar | None = None  # unless the sampling parameters have it
 
     def __init__(self, data: bytes, service: Service, job: Job, *, may_replay: bool) -> None:
         self._service = service
@@ -44,14 +49,15 @@ class Call(ABC):
         prompts = self._config.max_batch_size if self.takes_batches else 1
         # Besides its own ids, a prompt may have two lists of tokens: to stop at, and to score.
         body = parse(
-            data, self.model, max(tokens, vocabulary, prompts, _LEAST_LONGEST_LIST), prompts * (tokens + 2 * vocabulary)
+            data, self.model, max(tokens, vocabulary, prompts, LEAST_LONGEST_LIST), prompts * (tokens + 2 * vocabulary)
         )
-        if body.replay is not None and not may_replay:
+        replay = body.replay if isinstance(body, Arguments) else None
+        if replay is not None and not may_replay:
             raise HasReplayError
         try:
-            arguments = body.given(Arguments) | self._read(body)
+            arguments = body.given(Arguments if isinstance(body, Arguments) else Delivery) | self._read(body)
             self.field_names = _own_names(arguments) | self.field_names
-            if (replay := body.replay) is not None:
+            if replay is not None:
                 arguments["replay"] = list(map(read_trace, replay)) if isinstance(replay, list) else read_trace(replay)
             self.stream = bool(body.stream)
             tenant = (job.owner, body.user, body.prompt_cache_key, body.safety_identifier)
@@ -70,6 +76,21 @@ class Call(ABC):
     def _encode(self, text: str) -> list[int]:
         return self._engine.encode(text)
 
+    def _completed(self, request: Request) -> Request:
+        """Once its prompt is encoded."""
+        return request if self._grammar is None else dataclasses.replace(request, grammar=self._grammar)
+
+    def _named(self, answer: Answer | None) -> Answer | None:
+        """Lets an error in its grammar be laid to its field."""
+        if answer is not None:
+            name = answer.field.partition(".")[0]
+            self.field_names[name] = name
+        return answer
+
+    def _need_tokenizer(self) -> None:
+        if self._engine.optional_tokenizer is None:
+            raise HttpError("this model has no tokenizer.json; send input_ids to /generate")
+
     @abstractmethod
     def whole(self) -> Any:
         """The body of a reply that is not streamed. Its large parts are lazy."""
@@ -80,6 +101,13 @@ class Call(ABC):
 
     def closing_events(self) -> list[Any]:
         return []
+
+    def failure_events(self, error: HttpError, scope: Scope) -> list[Any]:
+        return [error.body(scope)]
+
+    def frame(self, event: Any) -> Frame:
+        """Called once for each event, in order."""
+        return Frame(event)
 
     def _check_count(self, count: int) -> None:
         name = min("max_batch_size", "max_queued_requests", key=lambda name: getattr(self._config, name))
@@ -113,7 +141,7 @@ class Call(ABC):
             lists = [value for value in request.sampling.values() if isinstance(value, list | dict)]
             held += 4 * len(options["input_ids"]) + _ENTRY_BYTES * sum(map(len, lists))
             self._service.hold_input(job.input_share, max(held, job.input_share.size))
-            checked[index] = self._engine.stepper.check(request, self._engine.optional_tokenizer)
+            checked[index] = self._engine.stepper.check(self._completed(request), self._engine.optional_tokenizer)
             self._check_limit(checked[index])
         generations = [checked[index] for index in range(len(checked))]
         job.set_aside(generations)

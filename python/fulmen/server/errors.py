@@ -11,6 +11,7 @@ from fulmen._core import Error
 from fulmen.generation import Generation
 
 _LONGEST_MESSAGE = 1000  # a message may quote a value of any size
+_ANTHROPIC_TYPES = {401: "authentication", 403: "permission", 404: "not_found", 503: "overloaded"}
 
 
 class HttpError(Exception):
@@ -30,10 +31,18 @@ class HttpError(Exception):
 
     def body(self, scope: Mapping[str, Any]) -> dict[str, Any]:
         """SGLang's clients read the fields at the top or under "error", by route; OpenAI's read the latter."""
+        if scope["path"].startswith("/v1/messages"):
+            return {"type": "error", "error": {"type": self._anthropic_type, "message": str(self)}}
         kind = self.status.phrase.replace(" ", "").removesuffix("Error") + "Error"
         fields = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         inner = fields | {"code": str(self.code)} if scope["path"].startswith("/v1/") else fields  # as OpenAI types it
         return {"object": "error", **fields, "error": inner}
+
+    @property
+    def _anthropic_type(self) -> str:
+        if self.status is HTTPStatus.REQUEST_ENTITY_TOO_LARGE:
+            return "request_too_large"
+        return _ANTHROPIC_TYPES.get(self.status, "api" if self.status >= 500 else "invalid_request") + "_error"
 
 
 def unavailable(message: str) -> HttpError:
@@ -56,4 +65,6 @@ def fault_in(generation: Generation) -> HttpError | None:
     reason = generation.finish_reason or {}
     if not (status := reason.get("status_code")):
         return None
-    return HttpError(reason["message"], "replay" if status == HTTPStatus.BAD_REQUEST else None, HTTPStatus(status))
+    return HttpError(
+        reason["message"], "replay" if reason["message"].startswith("replay:") else None, HTTPStatus(status)
+    )

@@ -53,13 +53,6 @@ class GeneratingResponse(Response):
                 await exchange.run(self._dialect, body, receive)
 
 
-def _events(values: Iterable[Any]) -> Iterator[bytes]:
-    for value in values:
-        yield b"data: "
-        yield from json_pieces(value)
-        yield b"\n\n"
-
-
 class _Exchange:
     _call: Call
 
@@ -121,11 +114,16 @@ class _Exchange:
             await self._send_events()
             ending = self._call.closing_events()
         except HttpError as error:
-            ending = [error.body(self._scope)]
+            ending = self._call.failure_events(error, self._scope)
         except Exception as error:
             log.exception("a stream failed")
-            ending = [HttpError(repr(error), status=HTTPStatus.INTERNAL_SERVER_ERROR).body(self._scope)]
-        await self._writer.write(b"".join(_events(ending)) + b"data: [DONE]\n\n", last=True)
+            fault = HttpError(repr(error), status=HTTPStatus.INTERNAL_SERVER_ERROR)
+            ending = self._call.failure_events(fault, self._scope)
+        await self._writer.write(b"".join(self._framed(ending)) + self._call.last_line, last=True)
+
+    def _framed(self, events: Iterable[Any]) -> Iterator[bytes]:
+        for event in events:
+            yield from self._call.frame(event).pieces()
 
     async def _wait(self, seconds: float | None) -> None:
         try:
@@ -142,10 +140,10 @@ class _Exchange:
                 finished, tokens = generation.finished, generation.streamed_tokens // step * step  # read in this order
                 lags = tokens - sent[index] > _MOST_BEHIND
                 for count in range(tokens if lags else sent[index] + step, tokens + 1, step):
-                    await self._writer.write_pieces(_events(self._call.events(index, count)))
+                    await self._writer.write_pieces(self._framed(self._call.events(index, count)))
                 sent[index] = tokens
                 if finished:
-                    await self._writer.write_pieces(_events(self._call.events(index, None)))
+                    await self._writer.write_pieces(self._framed(self._call.events(index, None)))
                     del sent[index]
             if not sent:
                 return

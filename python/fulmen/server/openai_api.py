@@ -1,4 +1,4 @@
-"""OpenAI's completions and chat completions, with SGLang's extras."""
+"""OpenAI's completions, and what chat shares with them, with SGLang's extras."""
 
 from __future__ import annotations
 
@@ -10,22 +10,13 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-from fulmen._core import Error
 from fulmen.generation import Generation
 from fulmen.lazy import LazyText
 from fulmen.server.call import Call
 from fulmen.server.errors import HttpError, fault_in
 from fulmen.server.job import Job
-from fulmen.server.openai_bodies import (
-    ChatBody,
-    CompletionBody,
-    OpenAiBody,
-    StreamOptions,
-    TemplateSwitches,
-    Thinking,
-)
+from fulmen.server.openai_bodies import CompletionBody, OpenAiBody, StreamOptions
 from fulmen.server.openai_logprobs import ChoiceLogprobs
-from fulmen.server.schema import Sampling
 from fulmen.server.service import Service
 
 
@@ -40,7 +31,7 @@ class _Choice:
     cached_tokens: int = 0
 
 
-class _OpenAiCall(Call):
+class OpenAiCall(Call):
     needs_json_type = True
     _echo = False
     _ID_PREFIX: str
@@ -54,16 +45,13 @@ class _OpenAiCall(Call):
         self._choices = [_Choice(self._logprobs_of(generation)) for generation in self.generations]
 
     @abstractmethod
-    def _content(self, index: int, text: str, tokens: int) -> dict[str, Any]:
+    def _content(self, index: int, text: str, tokens: int, *, last: bool) -> dict[str, Any]:
         """The text and log-probabilities that a choice has gained, now that it has that many tokens."""
 
     def _read_shared(self, body: OpenAiBody, max_tokens: int | None, defaults: dict[str, Any]) -> dict[str, Any]:
-        if self._engine.optional_tokenizer is None:
-            raise HttpError("this model has no tokenizer.json; send input_ids to /generate")
+        self._need_tokenizer()
         if body.best_of not in (None, 1, body.n):
             raise HttpError("best_of is not supported; leave it out, or make it equal to n", "best_of")
-        if body.tools and body.tool_choice != "none":
-            raise HttpError("tools are not supported; leave them out, or set tool_choice to 'none'", "tools")
         self.field_names["min_new_tokens"] = "min_tokens"
         self._stream_options = body.stream_options or StreamOptions()
         self._with_meta = body.return_meta_info or body.return_indexer_topk or body.return_routed_experts
@@ -73,7 +61,7 @@ class _OpenAiCall(Call):
         self._samples = body.n or 1
         self._skip_special = body.skip_special_tokens is not False
         limits = {"max_new_tokens": max_tokens, "min_new_tokens": body.min_tokens}
-        return {"sampling_params": defaults | body.given(Sampling) | limits}
+        return {"sampling_params": defaults | body.sampling | limits}
 
     def _logprobs_of(self, generation: Generation) -> ChoiceLogprobs | None:
         if generation.logprobs is None:
@@ -116,8 +104,12 @@ class _OpenAiCall(Call):
         reply = generation.reply(tokens, lazy=True)
         meta = reply["meta_info"]
         reason = meta["finish_reason"] or {}
-        choice = {"index": index, **self._content(index, reply["text"][sent.characters :], meta["completion_tokens"])}
-        choice |= {"finish_reason": reason.get("type"), "matched_stop": reason.get("matched")}
+        fresh = reply["text"][sent.characters :]
+        choice = {"index": index, **self._content(index, fresh, meta["completion_tokens"], last=bool(reason))}
+        choice |= {
+            "finish_reason": self._finish_reason(index, reason.get("type")),
+            "matched_stop": reason.get("matched"),
+        }
         if reason.get("type") == "abort":  # OpenAI has no such reason, and this one too says that the text is cut short
             choice |= {"finish_reason": "length", "abort_message": reason["message"]}
         if reason and self._with_meta:
@@ -129,6 +121,9 @@ class _OpenAiCall(Call):
         sent.begun, sent.characters = True, len(reply["text"])
         sent.tokens, sent.cached_tokens = meta["completion_tokens"], meta["cached_tokens"]
         return choice
+
+    def _finish_reason(self, index: int, kind: str | None) -> str | None:
+        return kind
 
     def _usage(self) -> dict[str, Any]:
         """A prompt counts once, however many samples it has."""
@@ -143,7 +138,7 @@ class _OpenAiCall(Call):
         }
 
 
-class CompletionCall(_OpenAiCall):
+class CompletionCall(OpenAiCall):
     _ID_PREFIX = "cmpl-"
     _WHOLE_OBJECT = _CHUNK_OBJECT = "text_completion"
     model = CompletionBody
@@ -153,6 +148,10 @@ class CompletionCall(_OpenAiCall):
         self.field_names |= {"max_new_tokens": "max_tokens", "top_logprobs_num": "logprobs"}
         prompts = body.prompt if isinstance(body.prompt, list) else [body.prompt]
         is_text = all(isinstance(prompt, str) for prompt in prompts)
+        if body.tools and body.tool_choice != "none":
+            raise HttpError("tools need a conversation; send them to /v1/chat/completions", "tools")
+        if (answer := self._named(body.answer)) is not None:
+            self._grammar = answer.grammar
         self._echo = bool(body.echo)
         self._texts = prompts if is_text and self._echo else None
         self._limit_is_given = body.max_tokens is not None
@@ -162,7 +161,7 @@ class CompletionCall(_OpenAiCall):
             arguments |= {"return_logprob": True, "top_logprobs_num": top, "logprob_start_len": 0 if self._echo else -1}
         return arguments
 
-    def _content(self, index: int, text: str, tokens: int) -> dict[str, Any]:
+    def _content(self, index: int, text: str, tokens: int, *, last: bool) -> dict[str, Any]:
         sent, source = self._choices[index], self.generations[index].logprobs
         echo, first, logprobs = self._echo and not sent.begun, sent.tokens, None
         if source is not None and sent.logprobs is not None:
@@ -178,57 +177,3 @@ class CompletionCall(_OpenAiCall):
             ids = self.requests[index].options["input_ids"]
             yield self._engine.tokenizer.decode(ids, skip_special_tokens=self._skip_special)
         yield text
-
-
-class ChatCall(_OpenAiCall):
-    _ID_PREFIX = "chatcmpl-"
-    _WHOLE_OBJECT = "chat.completion"
-    _CHUNK_OBJECT = "chat.completion.chunk"
-    model = ChatBody
-    takes_batches = False
-
-    def _read(self, body: ChatBody) -> dict[str, Any]:
-        self._conversation: list[Any] = [(body.messages, _variables(body))]
-        if body.top_logprobs and not body.logprobs:
-            raise HttpError("top_logprobs needs logprobs to be true", "top_logprobs")
-        name = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
-        self.field_names |= {"prompt": "messages", "max_new_tokens": name, "top_logprobs_num": "top_logprobs"}
-        arguments = self._read_shared(body, getattr(body, name), self._service.sampling_defaults)
-        return arguments | {"prompt": "", "return_logprob": body.logprobs, "top_logprobs_num": body.top_logprobs}
-
-    def _encode(self, text: str) -> list[int]:
-        try:
-            return self._engine.chat_prompt(*self._conversation.pop()).ids  # not kept while the request waits
-        except Error as error:
-            raise HttpError(f"messages: {error}", "messages") from None
-
-    def whole(self) -> Any:
-        ids = {"prompt_token_ids": self.generations[0].prompt_ids()} if self._with_prompt_ids else {}  # as in vLLM
-        return super().whole() | ids
-
-    def _content(self, index: int, text: str, tokens: int) -> dict[str, Any]:
-        sent, source = self._choices[index], self.generations[index].logprobs
-        first, logprobs = sent.tokens, None
-        if source is not None and sent.logprobs is not None:
-            logprobs = sent.logprobs.for_chat(lambda: source.positions("output", first, tokens))
-        content = {"delta": {"content": text}} if self.stream else {"message": {"role": "assistant", "content": text}}
-        return content | {"logprobs": logprobs}
-
-    def _opening(self, index: int) -> list[dict[str, Any]]:
-        """OpenAI's client would count the log-probabilities of a choice's first chunk twice."""
-        delta = {"role": "assistant", "content": ""}
-        return [{"index": index, "delta": delta, "logprobs": None, "finish_reason": None, "matched_stop": None}]
-
-
-def _variables(body: ChatBody) -> dict[str, Any]:
-    own, variables = body.given(TemplateSwitches), body.chat_template_kwargs or {}
-    if isinstance(body.thinking, Thinking):
-        own["thinking"] = body.thinking.type != "disabled"
-    elif body.thinking is not None:
-        own["thinking"] = body.thinking
-    if "messages" in variables:
-        raise HttpError("chat_template_kwargs cannot set 'messages'", "chat_template_kwargs")
-    for name, value in own.items():
-        if variables.get(name) not in (None, value):
-            raise HttpError(f"{name} and chat_template_kwargs disagree about {name}; give it only once", name)
-    return variables | own

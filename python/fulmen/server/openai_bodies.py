@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, SkipValidation, ValidationError
 
 from fulmen._core import Error, gguf_metadata, is_gguf
+from fulmen.server import answers
 from fulmen.server.schema import (
     Count,
     GeneratingBody,
@@ -21,6 +22,7 @@ from fulmen.server.schema import (
 from fulmen.textfile import read_json_object
 
 _Off = Annotated[Any, only(False)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class StreamOptions(Model):
@@ -40,28 +42,34 @@ class OpenAiBody(Sampling, GeneratingBody):
     return_meta_info: bool | None = None
     return_token_ids: bool | None = None
     return_prompt_token_ids: bool | None = None
+    response_format: dict[str, Any] | None = None
+    structured_outputs: dict[str, Any] | None = None
     # None of these can change the reply.
     metadata: dict[str, Any] | None = None
     store: bool | None = None
     service_tier: str | None = None
     prompt_cache_retention: str | None = None
-    response_format: Annotated[Any, only({"type": "text"})] = None
+    prompt_cache_options: dict[str, Any] | None = None
     return_cached_tokens_details: _Off = None
     return_spec_tokens_details: _Off = None
-    # Taken only while no tool can be called.
-    tools: Many[dict[str, Any]] | None = None
-    tool_choice: Annotated[Any, only("none", "auto")] = None
-    parallel_tool_calls: bool | None = None
-    functions: Annotated[Any, only([])] = None
-    function_call: Annotated[Any, only("none", "auto")] = None
+    functions: Annotated[Any, only([], remedy="use tools")] = None
+    function_call: Annotated[Any, only("none", "auto", remedy="use tool_choice")] = None
     modalities: Annotated[Any, only(["text"])] = None
     suffix: Annotated[Any, only("")] = None
-    # As in SGLang without a reasoning parser, reasoning stays in the content.
-    separate_reasoning: bool | None = None
-    stream_reasoning: bool | None = None
+    stream_reasoning: bool | None = None  # it is always streamed
+
+    @property
+    def answer(self) -> answers.Answer | None:
+        given = answers.of_format(self.response_format, "response_format")
+        return answers.sole(given + answers.of_structured_outputs(self.structured_outputs) + answers.of_sampling(self))
 
 
 class CompletionBody(OpenAiBody):
+    # Taken only while they ask for nothing.
+    tools: Many[dict[str, Any]] | None = None
+    tool_choice: Annotated[Any, only("none", "auto")] = None
+    parallel_tool_calls: bool | None = None
+    separate_reasoning: bool | None = None
     prompt: OneOrMany[str] | OneOrMany[PromptIds]
     echo: bool | None = None
     logprobs: Count | None = None
@@ -86,24 +94,44 @@ class Thinking(Model):
     param = "thinking"
 
     type: Literal["enabled", "disabled", "adaptive"]
+    budget_tokens: Annotated[Count, Field(description="Has no effect.")] | None = None
+    display: Annotated[str, Field(description="Has no effect.")] | None = None
+
+    @property
+    def variables(self) -> dict[str, Any]:
+        return {"thinking": self.type != "disabled"} | ({"thinking_mode": self.type} if self.type == "adaptive" else {})
 
 
 class TemplateSwitches(Model):
     """The fields that go to the chat template under their own names."""
 
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    reasoning_effort: Effort | None = None
     enable_thinking: bool | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
 
 
-class ChatBody(TemplateSwitches, OpenAiBody):
-    messages: SkipValidation[Annotated[list[Message], Field(min_length=1)]]  # `Engine.encode_chat` checks them
+Messages = SkipValidation[Annotated[list[Message], Field(min_length=1)]]  # `Conversation.read` checks them
+
+
+class ChatFields(TemplateSwitches):
+    """All but the messages that shapes a chat's prompt."""
+
+    tools: Many[dict[str, Any]] | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    thinking: bool | Thinking | None = None
+    separate_reasoning: bool | None = None
+
+
+class ChatBody(ChatFields, OpenAiBody):
+    messages: Messages
     max_completion_tokens: Count | None = None
     logprobs: bool | None = None
     top_logprobs: Count | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
-    thinking: bool | Thinking | None = None
+    include_reasoning: bool | None = None
+    prediction: Annotated[dict[str, Any], Field(description="Has no effect.")] | None = None
     verbosity: Annotated[Literal["low", "medium", "high"], Field(description="Has no effect.")] | None = None
 
 

@@ -10,8 +10,8 @@ from fulmen.server.schema import Count
 class ErrorFields(BaseModel):
     message: str
     type: str
-    param: str | None
-    code: int | str
+    param: str | None = None  # Anthropic's routes have neither
+    code: int | str | None = None
 
 
 class Refusal(BaseModel):
@@ -45,7 +45,7 @@ class Usage(BaseModel):
 
 class Choice(BaseModel):
     index: Count
-    finish_reason: Literal["stop", "length"]
+    finish_reason: Literal["stop", "length", "tool_calls"]
     logprobs: dict[str, Any] | None
 
 
@@ -55,7 +55,7 @@ class TextChoice(Choice):
 
 class AssistantMessage(BaseModel):
     role: Literal["assistant"]
-    content: str
+    content: str | None
 
 
 class ChatChoice(Choice):
@@ -72,6 +72,20 @@ class Completion(BaseModel, Generic[Kind]):
     model: str
     choices: list[Kind]
     usage: Usage
+
+
+class Response(BaseModel):
+    id: str
+    object: Literal["response"]
+    status: Literal["completed", "incomplete"]
+    output: list[dict[str, Any]]
+
+
+class AnthropicMessage(BaseModel):
+    id: str
+    type: Literal["message"]
+    content: list[dict[str, Any]]
+    stop_reason: Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"]
 
 
 class ModelCard(BaseModel):

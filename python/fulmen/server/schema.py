@@ -20,6 +20,7 @@ from pydantic import (
 from pydantic_core import core_schema
 
 from fulmen._core import JsonExtent
+from fulmen.grammar.forms import FORMS
 from fulmen.server.errors import HttpError
 from fulmen.trace import Trace
 
@@ -28,6 +29,7 @@ _MOST_STOPS = 128
 _LONGEST_STOP = 1024
 _MOST_DEPTH = 64
 _MOST_VALUES = 500_000  # besides the numbers in lists; Python builds them in one go, and no other thread runs meanwhile
+LEAST_LONGEST_LIST = 1 << 16  # a shorter list is parsed, so that the error can name its field
 _QUICK_BYTES = 256 << 10
 
 Item = TypeVar("Item")
@@ -39,14 +41,15 @@ Seed = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 Ids = Many[Annotated[int, Field(ge=0, lt=2**31)]]
 PromptIds = Annotated[Ids, AfterValidator(lambda ids: np.array(ids, np.int32))]
 _Stop = Annotated[str, Field(min_length=1, max_length=_LONGEST_STOP)]
+Stops = Annotated[Many[_Stop], Field(max_length=_MOST_STOPS)]
 
 
-def only(*neutral: Any) -> GetPydanticSchema:
+def only(*neutral: Any, remedy: str = "leave it out") -> GetPydanticSchema:
     """Marks the field of a feature that fulmen lacks. It may hold the values that ask for nothing."""
 
     def check(value: Any, info: ValidationInfo) -> Any:
         if value is not None and not any(value == known and type(value) is type(known) for known in neutral):
-            raise HttpError(f"the field {info.field_name!r} is not supported; leave it out", info.field_name)
+            raise HttpError(f"the field {info.field_name!r} is not supported; {remedy}", info.field_name)
         return value
 
     return GetPydanticSchema(
@@ -100,28 +103,39 @@ class Sampling(ModelSampling):
     )
     n: Annotated[int, Field(ge=1)] | None = None
     seed: Seed | None = None
-    stop: _Stop | Annotated[Many[_Stop], Field(max_length=_MOST_STOPS)] | None = None
+    stop: _Stop | Stops | None = None
     stop_token_ids: Ids | None = None
     ignore_eos: bool | None = None
     no_stop_trim: bool | None = None
     skip_special_tokens: bool | None = None
     spaces_between_special_tokens: bool | None = None
     stream_interval: Annotated[int, Field(ge=1)] | None = None
-    json_schema: Annotated[Any, only("")] = None
-    regex: Annotated[Any, only("")] = None
-    ebnf: Annotated[Any, only("")] = None
-    structural_tag: Annotated[Any, only("")] = None
+    json_schema: str | dict[str, Any] | None = None
+    regex: str | None = None
+    choice: Many[str] | None = None
+    ebnf: str | None = None
+    structural_tag: str | dict[str, Any] | None = None
     stop_regex: Annotated[Any, only("", [])] = None
     custom_params: Annotated[Any, only({})] = None
 
+    @property
+    def sampling(self) -> dict[str, Any]:
+        """Without the grammar, which a route with further spellings of it reads apart."""
+        return {name: value for name, value in self.given(Sampling).items() if name not in FORMS}
 
-class Arguments(Model):
+
+class Delivery(Model):
     """The arguments of `Engine.generate` that every route spells alike."""
 
     stream: bool | None = None
     rid: OneOrMany[str] | None = None
     cache_salt: OneOrMany[str] | None = None
     extra_key: OneOrMany[str] | None = None
+
+
+class Arguments(Delivery):
+    """With those for capture and replay."""
+
     return_indexer_topk: bool | None = None
     indexer_topk_format: Literal["raw", "trace"] | None = None
     indexer_topk_start_len: Count | None = None
@@ -132,11 +146,14 @@ class Arguments(Model):
     replay: OneOrMany[Annotated[str, Field(description="Base64 of a trace.")]] | None = None
 
 
-class GeneratingBody(Arguments):
+class CallBody(Delivery):
     user: str | None = None
     prompt_cache_key: str | None = None
     safety_identifier: str | None = None
     priority: Annotated[int, Field(description="Has no effect: requests start in order.")] | None = None
+
+
+class GeneratingBody(Arguments, CallBody):
     return_hidden_states: Annotated[Any, only(False)] = None
     return_sampling_mask: Annotated[Any, only(False)] = None
     return_flat_raw_output_top_logprobs: Annotated[Any, only(False)] = None

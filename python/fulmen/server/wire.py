@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from http import HTTPStatus
 from itertools import zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -48,6 +48,18 @@ def json_pieces(value: Any) -> Iterator[bytes]:
             for index, piece in enumerate(part.pieces()):
                 yield (joint if index else b"") + to_json(piece)[1:-1]
             yield closing
+
+
+class Frame(NamedTuple):
+    """A server-sent event."""
+
+    data: Any
+    name: str | None = None
+
+    def pieces(self) -> Iterator[bytes]:
+        yield b"data: " if self.name is None else f"event: {self.name}\ndata: ".encode()
+        yield from json_pieces(self.data)
+        yield b"\n\n"
 
 
 def json_response(value: Any) -> Response:

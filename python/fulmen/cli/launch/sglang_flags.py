@@ -11,8 +11,8 @@ FLAGS = {
         allow-auto-truncate allow-local-media-files allow-private-media-hosts allowed-local-media-paths*
         allowed-media-domains+ api-key= asr-max-buffer-seconds= asr-max-concurrent-sessions= batch-notify-size=
         bucket-e2e-request-latency+ bucket-inter-token-latency+ bucket-time-to-first-token+
-        constrained-json-disable-any-whitespace constrained-json-max-whitespace-cnt=
-        constrained-json-whitespace-pattern= decode-log-interval= detokenizer-worker-num= disable-fast-image-processor?
+        chat-template= default-chat-template-kwargs= reasoning-parser= tool-call-parser=
+        decode-log-interval= detokenizer-worker-num= disable-fast-image-processor?
         disable-outlines-disk-cache? disable-tokenizer-batch-decode dist-init-addr|nccl-init-addr= dist-timeout=
         dynamic-batch-tokenizer-batch-size= dynamic-batch-tokenizer-batch-timeout= enable-broadcast-mm-inputs-process
         enable-cache-report enable-cudagraph-gc enable-dp-attention-local-control-broadcast
@@ -62,11 +62,14 @@ FLAGS = {
         admin-api-key= enable-http2 enable-ssl-refresh fastapi-root-path= http2-initial-connection-window-size=1048576
         http2-max-concurrent-streams=200 ssl-ca-certs= ssl-certfile= ssl-keyfile-password= ssl-keyfile=
     """,
-    "tools": "tool-call-parser= tool-server=",
-    "reasoning": "enable-strict-thinking? reasoning-parser= strip-thinking-cache",
-    "template_defaults": "default-chat-template-kwargs=",
+    "tools": "tool-server=",
+    "reasoning": "enable-strict-thinking? strip-thinking-cache",
+    "json_layout": """
+        constrained-json-disable-any-whitespace constrained-json-max-whitespace-cnt=
+        constrained-json-whitespace-pattern=
+    """,
     "tokenizer": """
-        chat-template= completion-template= hf-chat-template-name= skip-tokenizer-init
+        completion-template= hf-chat-template-name= skip-tokenizer-init
         tokenizer-mode=auto,hf,slow,deepseek_v32,deepseek_v4 tokenizer-path= trust-request-chat-template
     """,
     "speculation": """

@@ -29,10 +29,12 @@ TOPICS = {
     "per_request": Topic(False, "give a seed or a stream_interval in each request"),
     "generation_config": Topic(False, "use --sampling-defaults openai to ignore the model's generation_config.json"),
     "sampling": Topic(False, "give sampling parameters in each request, or in the model's generation_config.json"),
-    "template_defaults": Topic(False, "give chat_template_kwargs in each request"),
-    "tokenizer": Topic(False, "fulmen uses the model's own config, tokenizer and template; change them in its folder"),
-    "tools": Topic(False, "fulmen does not support tool calls; leave this out, and send no tools"),
-    "reasoning": Topic(False, "reasoning stays in a reply's content; leave this out, and split it in the client"),
+    "tokenizer": Topic(
+        False, "fulmen uses the model's own config and tokenizer; change them in its folder, or use --chat-template"
+    ),
+    "tools": Topic(False, "use --tool-call-parser alone; the client runs the tools, and marks those that are strict"),
+    "reasoning": Topic(False, "use --reasoning-parser alone, and give reasoning_effort in each request"),
+    "json_layout": Topic(False, "give llguidance's options in each schema, under the key x-guidance"),
     "cors": Topic(False, "use --allowed-origins alone"),
     "proxy": Topic(False, "fulmen serves plain HTTP on --host and --port, behind --api-key; put a proxy in front"),
     "reports": Topic(False, "use /metrics, and the log on standard error with --log-level"),

@@ -20,6 +20,7 @@ FLAGS = {
         enable-mamba-shared-prefix-checkpoint enable-mfu-metrics enable-offline-docs enable-per-request-metrics
         enable-prefill-hold enable-prompt-tokens-details enable-server-load-tracking enable-shm-tensor-arena
         endpoint-plugin-stop-timeout= exclude-tools-when-tool-choice-none expert-placement-strategy=
+        chat-template= default-chat-template-kwargs= enable-auto-tool-choice reasoning-parser= tool-call-parser=
         fail-on-environ-validation fingerprint-mode= fingerprint-value= gdn-prefill-backend= guided-decoding-backend=
         h11-max-header-count= h11-max-incomplete-event-size= headless-client-handshake-address= host= ignore-patterns+
         interleave-mm-strings jit-monitor-mode= jit-monitor-verbose kda-decode-backend= kda-prefill-backend=
@@ -57,11 +58,10 @@ FLAGS = {
         enable-request-id-headers enable-ssl-refresh root-path= ssl-ca-certs= ssl-cert-reqs=0 ssl-certfile= ssl-ciphers=
         ssl-keyfile= uds=
     """,
-    "tools": "enable-auto-tool-choice tool-call-parser= tool-parser-plugin= tool-server= tool-strict-level=",
-    "reasoning": "reasoning-config= reasoning-effort-map= reasoning-parser-plugin= reasoning-parser=",
-    "template_defaults": "default-chat-template-kwargs=",
+    "tools": "tool-parser-plugin= tool-server= tool-strict-level=",
+    "reasoning": "reasoning-config= reasoning-effort-map= reasoning-parser-plugin=",
     "tokenizer": """
-        chat-template= hf-config-path= response-role=assistant skip-tokenizer-init
+        hf-config-path= response-role=assistant skip-tokenizer-init
         tokenizer-mode=auto,hf,slow,deepseek_v32,deepseek_v4 tokenizer-revision= tokenizer= tokens-only
         trust-request-chat-template
     """,
