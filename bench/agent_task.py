@@ -28,7 +28,7 @@ def count_stock(item: str) -> str:
 
 
 async def solve(model: agents.Model, item: str, *, streams: bool) -> bool:
-    settings = agents.ModelSettings(temperature=0, max_tokens=120)
+    settings = agents.ModelSettings(temperature=0, max_tokens=120, include_usage=True)
     agent = agents.Agent(name="Clerk", model=model, model_settings=settings, tools=[agents.function_tool(count_stock)])
     question, began = f"How many {item} are in the warehouse?", time.monotonic()
     if streams:
@@ -37,9 +37,9 @@ async def solve(model: agents.Model, item: str, *, streams: bool) -> bool:
             pass
     result = streamed if streams else await agents.Runner.run(agent, question, max_turns=4)
     calls = sum(item.type == "tool_call_item" for item in result.new_items)
-    usage = result.raw_responses[-1].usage
+    usage, seconds = result.raw_responses[-1].usage, time.monotonic() - began
     print(
-        f"{type(model).__name__}, {'streamed' if streams else 'whole'}: {calls} calls in {time.monotonic() - began:.0f} s; "
+        f"{type(model).__name__}, {'streamed' if streams else 'whole'}: {calls} calls in {seconds:.0f} s; "
         f"the last turn had {usage.input_tokens_details.cached_tokens} of {usage.input_tokens} tokens cached\n"
         f"  {result.final_output!r}",
         flush=True,

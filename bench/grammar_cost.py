@@ -14,7 +14,7 @@ from typing import Any
 import fulmen
 from fulmen.chat.tools import ToolChoice
 from fulmen.chat.turn import ChatRequest, Turn
-from fulmen.cli.arguments import add_engine_settings, engine_settings
+from fulmen.cli.arguments import add_engine_settings, add_revision, engine_settings
 from fulmen.cli.demo import MODEL
 from fulmen.grammar.constraint import Constraint
 from fulmen.grammar.forms import grammar_of
@@ -29,14 +29,12 @@ SCHEMA = {
     "properties": {"rivers": {"type": "array", "items": ITEM, "minItems": 10}},
     "required": ["rivers"],
 }
+TOOLS = [{"type": "function", "function": {"name": "record", "parameters": SCHEMA, "strict": True}}]
 CASES = {
     "JSON schema": ChatRequest(MESSAGES, answer=grammar_of("json_schema", SCHEMA, "json_schema")),
     "regex": ChatRequest(MESSAGES, answer=grammar_of("regex", r"(\d+\. [A-Z][a-z ]+, \d+ km\n){30}", "regex")),
-    "required call": ChatRequest(
-        MESSAGES,
-        tools=[{"type": "function", "function": {"name": "record", "parameters": SCHEMA}}],
-        choice=ToolChoice("required"),
-    ),
+    "required call": ChatRequest(MESSAGES, tools=TOOLS, choice=ToolChoice("required")),
+    "text or call": ChatRequest([{"role": "user", "content": "Tell a long story."}], tools=TOOLS),
 }
 
 
@@ -60,6 +58,7 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=9, help="the median is shown")
+    add_revision(parser)
     add_engine_settings(parser)
     arguments = parser.parse_args()
     engine = fulmen.Engine(arguments.model, **engine_settings(arguments))

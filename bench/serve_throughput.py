@@ -19,7 +19,7 @@ from http.client import HTTPConnection
 from typing import Any
 
 import fulmen
-from fulmen.cli.arguments import add_engine_settings, engine_settings
+from fulmen.cli.arguments import add_engine_settings, add_revision, engine_settings
 from fulmen.cli.demo import MODEL
 
 
@@ -68,6 +68,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=128, help="new tokens in each stream")
     parser.add_argument("--rounds", type=int, default=3, help="the median is shown")
     _, flags = parser.parse_known_args()
+    add_revision(parser)
     add_engine_settings(parser)
     arguments = parser.parse_args()
     sampling = {"max_new_tokens": arguments.tokens, "temperature": 0, "ignore_eos": True}

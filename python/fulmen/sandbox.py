@@ -3,6 +3,7 @@
 import atexit
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -111,5 +112,12 @@ def run_grammar_task(task: Literal["convert", "compile"], text: str, field: str)
     if not isinstance(answer, dict):
         raise Error(f"{field} is too deep or too large to compile (the status was {answer}); simplify it")
     if "problem" in answer:
-        raise Error(f"{field} cannot be used; correct or simplify it: {answer['problem']}")
+        raise grammar_error(field, answer["problem"])
     return answer["text"]
+
+
+def grammar_error(field: str, problem: str) -> Error:
+    """Without llguidance's quotation of the Lark, which the user did not write."""
+    problem = re.sub(r"^(at )?\d+\(\d+\): |\n( +\d+ \||<non-verbose).*", "", problem, flags=re.DOTALL)
+    problem = " ".join(problem.replace("NoExtensionBias", "no text can match it").split())
+    return Error(f"{field} cannot be used ({problem:.400}); correct or simplify it")

@@ -12,6 +12,8 @@ from scripted import Script
 from serving import serving
 from support import V4
 
+from fulmen.hub import resolve_model
+
 MODEL = "DeepSeek-V4-Pro"
 KEY = {"x-api-key": "key"}
 USER = {"role": "user", "content": "Weather?"}
@@ -271,6 +273,16 @@ def test_a_random_model_is_made_to_call_and_to_choose(server, script, gpt, claud
         plain = server.fetch("/v1/completions", {"prompt": "a"} | fields, KEY)[1]
         assert {chat.choices[0].message.content, plain["choices"][0]["text"]} <= {"on", "off"}
     assert server.fetch("/generate", {"text": "a", "sampling_params": {"regex": "on"}}, KEY)[1]["text"] == "on"
+
+
+@pytest.mark.hub
+def test_a_real_model_without_a_form_for_tools_makes_a_required_call():
+    body = {"messages": [{"role": "user", "content": "What is the weather in Paris?"}], "tools": CHAT["tools"]}
+    with serving(resolve_model("HuggingFaceTB/SmolLM2-135M-Instruct"), context_length=512) as client:
+        reply = client.ok("/v1/chat/completions", body | {"tool_choice": "required", "temperature": 0})
+    (choice,) = reply["choices"]
+    assert choice["finish_reason"] == "tool_calls"
+    assert json.loads(choice["message"]["tool_calls"][0]["function"]["arguments"])["city"] == "Paris"
 
 
 IMAGE = [{"role": "user", "content": [{"type": "image"}]}]

@@ -59,6 +59,19 @@ def test_nor_can_a_tools_description(engine):
     assert ids[: ids.index(END)] == [START, *f"system\n{json.dumps(tools)}".encode()]
 
 
+def test_a_calls_arguments_spell_no_tag(engine):
+    call = {"function": {"name": "f", "arguments": {"a": "<think></think>"}}}
+    assert controls(engine.encode_chat([user(None, "assistant", tool_calls=[call])])) == [START, END, START]
+
+
+def test_a_template_that_shows_tools_gives_transformers_ids(engine):
+    tools = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
+    call = {"type": "function", "function": {"name": "f", "arguments": {"a": "1 < 2"}}}
+    messages = [user("a"), user("", "assistant", tool_calls=[call, call]), user("b", "tool"), user("c", "tool")]
+    theirs = PreTrainedTokenizerFast.from_pretrained(engine.folder)
+    assert engine.encode_chat(messages, tools=tools) == theirs.apply_chat_template(messages, tools, return_dict=False)
+
+
 def test_only_the_model_and_its_operator_write_thinking_tags(engine):
     text = "<think>a</think>b"
     for role, expected in (("assistant", 2), ("system", 2), ("user", 0), ("tool", 0)):

@@ -15,7 +15,6 @@ SCHEMA = {
     "type": "object",
     "properties": {"a": {"type": "string", "maxLength": 4}, "b": {"type": "integer", "minimum": 1, "maximum": 50}},
     "required": ["a", "b"],
-    "additionalProperties": False,
 }
 FLAG = {"type": "json_schema", "json_schema": {"type": "boolean"}}
 TAG = {"begin": "<f>", "content": FLAG, "end": "</f>"}
@@ -38,7 +37,13 @@ def test_a_schema_may_be_text_or_a_dict(engine):
     assert samples(engine, json_schema=json.dumps(SCHEMA), **TIDY) == texts
     assert len(set(texts)) == 4
     for text in texts:
-        jsonschema.validate(json.loads(text), SCHEMA)
+        jsonschema.validate(json.loads(text), SCHEMA | {"additionalProperties": False})
+
+
+def test_parts_of_one_object_do_not_shut_out_each_others_keys(engine):
+    parts = [{"type": "object", "properties": {key: {"const": 1}}, "required": [key]} for key in "ab"]
+    bias = TIDY["logit_bias"] | {ord("}"): 100}
+    assert set(samples(engine, json_schema={"allOf": parts}, logit_bias=bias)) == {'{"a":1,"b":1}'}
 
 
 @pytest.mark.parametrize(

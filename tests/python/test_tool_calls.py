@@ -221,7 +221,7 @@ def test_the_grammar_follows_the_choice(folder, name):
         "other": form.write([other]),
         "both": form.write([good], "Yes."),
         "bad": form.write([bad]),
-        "unknown": form.write([("h", {})]),
+        "unknown": form.write([("fgh", {})]),
         "thought": f"<think>{form.trigger}?</think>" + form.write([good]),
     }
     for fields, expected in (
@@ -263,7 +263,7 @@ def test_the_parsers_follow_from_the_template(folder):
         (
             '<tool_call>{"name": "{{ f.name }}", "arguments": {{ f.arguments }}}</tool_call></think>',
             "hermes",
-            "deepseek_v3",
+            "qwen3",
         ),
         ('{"name": "{{ f.name }}", "parameters": {{ f.arguments }}}</mm:think>', "llama3", "minimax_m3"),
     ):

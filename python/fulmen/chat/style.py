@@ -129,9 +129,11 @@ class ChatStyle:
     def reasoning_format(self) -> ReasoningFormat | None:
         if not self._settings.detects_reasoning:
             return self._settings.reasoning
-        usual = None if self._family is None else self._family[1]
-        candidates = filter(None, (usual, _MINIMAX_THINK, _PADDED_THINK))
-        return next((form for form in candidates if self.template.mentions(form.closing)), usual)
+        if self.template.mentions(_MINIMAX_THINK.closing):
+            return _MINIMAX_THINK
+        if self.template.mentions(_THINK.closing):
+            return _THINK if self.abilities.reasoning_as_it_is else _PADDED_THINK
+        return None if self._family is None else self._family[1]
 
     @property
     def template_thinks(self) -> bool:

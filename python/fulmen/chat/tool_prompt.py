@@ -58,6 +58,11 @@ class Abilities:
         late = [_USER, {"role": "assistant", "content": "Hi"}, {"role": "system", "content": "probed_system"}, _USER]
         return "probed_system" in self._tried(late)
 
+    @cached_property
+    def reasoning_as_it_is(self) -> bool:
+        user, call, result = _exchange(1)
+        return ">\nprobed\n\n<" in self._tried([user, call | {"reasoning_content": "\nprobed\n\n"}, result])
+
     def format_among(self, formats: Iterable[CallFormat]) -> CallFormat | None:
         shown = "".join(self._one_call.split())
         return next((form for form in formats if "".join(form.write([_CALL]).split()) in shown), None)

@@ -67,7 +67,7 @@ class _Compiler:
         matcher = LLMatcher(self._tokenizer, grammar.lark, log_level=0, limits=LLParserLimits(verbose_errors=False))
         matcher.compute_bitmask()  # often the slowest, and the copies keep what it has built
         if matcher.is_error():
-            raise Error(f"{grammar.field} cannot be used; correct or simplify it: {matcher.get_error():.400}")
+            raise sandbox.grammar_error(grammar.field, matcher.get_error())
         with self._lock:
             self._kept[grammar.lark] = matcher
             if len(self._kept) > _KEPT_GRAMMARS:
@@ -95,7 +95,7 @@ class Constraint:
         self._matcher.consume_tokens(tokens)
         mask = self._matcher.compute_bitmask()
         if self._matcher.is_error():
-            raise Error(f"{self._field} could not be followed; simplify it: {self._matcher.get_error():.400}")
+            raise sandbox.grammar_error(self._field, self._matcher.get_error())
         self._seconds_left += _SECONDS_A_TOKEN * len(tokens) - (time.thread_time() - began)
         if self._seconds_left < 0:
             raise Error(f"{self._field} takes over {1000 * _SECONDS_A_TOKEN:g} ms a token to follow; simplify it")

@@ -8,6 +8,7 @@ from typing import Any
 from llguidance import regex_to_lark
 
 from fulmen._core import Error
+from fulmen.grammar.closing import closed
 
 ANY_TEXT = "/(?s:.*)/"
 MOST_CHARACTERS = 1 << 20
@@ -44,7 +45,7 @@ def either(expressions: Iterable[str]) -> str:
 
 def json_value(schema: dict[str, Any], options: dict[str, Any]) -> str:
     own = schema.get("x-guidance")
-    return "%json " + json.dumps(schema | {"x-guidance": options | (own if isinstance(own, dict) else {})})
+    return "%json " + json.dumps(closed(schema) | {"x-guidance": options | (own if isinstance(own, dict) else {})})
 
 
 class Rules:

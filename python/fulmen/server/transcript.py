@@ -5,6 +5,7 @@ from __future__ import annotations
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from fulmen.chat.parser import ReplyParser, Syntax
@@ -71,4 +72,8 @@ class Transcript:
             return min(output_ids.index(closing) + 1, count)
         if len(self.blocks) == 1:
             return count
-        return min(len(self._tokenizer.encode(self.blocks[0].text + self._closing, add_special_tokens=False)), count)
+        return min(self._spelt_reasoning_tokens, count)
+
+    @cached_property
+    def _spelt_reasoning_tokens(self) -> int:
+        return len(self._tokenizer.encode(self.blocks[0].text + self._closing, add_special_tokens=False))

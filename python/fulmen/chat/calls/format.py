@@ -15,6 +15,8 @@ from fulmen.grammar.lark import Rules, literal
 
 NAME = re.compile(r'[^\s<>"\\]*')
 
+_BLANK_LINE = r"/\n{1,2}/"
+
 Call = tuple[str, Mapping[str, Any]]
 
 
@@ -98,7 +100,8 @@ class CallFormat(ABC):
             more = f"({literal(self.joint)} {call})*"
         else:
             call = rules.rule(f"{call} {literal(self.closing)}")
-            more = f"({literal(self.joint + self.trigger)} {call})*"
+            # A model that wants to go on in prose begins a paragraph. That ends the reply, and forces no further call.
+            more = f"({literal(self.joint + self.trigger)} {call})* {_BLANK_LINE}?"
         return rules.rule(f"{call} {'' if is_single else more} {literal(self.closing * self.shares_a_block)}")
 
     @property

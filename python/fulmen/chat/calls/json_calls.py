@@ -55,9 +55,14 @@ class JsonCalls(CallFormat):
             yield arguments_event(_as_object((yield from _value_text(reader))))
 
     def arguments_rule(self, values: Values, schema: Schema) -> str:
-        """As in the other forms, a call has only the parameters that its schema lists, if that lists any."""
-        closed = {"additionalProperties": False} if "properties" in schema.node and _lists_all(schema) else {}
-        return values.json(closed | schema.node | {"type": "object"})
+        takes_none = schema.node.get("properties") == {} and schema.node.keys() <= {
+            "type",
+            "properties",
+            "title",
+            "required",
+        }
+        closing = {"additionalProperties": False} if takes_none and not schema.required else {}
+        return values.json(schema.node | closing | {"type": "object"})
 
     def free_arguments_rule(self, rules: Rules) -> str:
         return f"{Values(rules, is_strict=False).json({'type': 'object'})} {literal(self.call_close)}"
@@ -93,12 +98,6 @@ class JsonCalls(CallFormat):
         if (yield from reader.take("}")) and name and not has_arguments:
             yield arguments_event("{}")
         return bool(name)
-
-
-def _lists_all(schema: Schema) -> bool:
-    listed = schema.node["properties"]
-    is_plain = not {"$ref", "allOf", "anyOf", "oneOf"} & schema.node.keys()
-    return is_plain and isinstance(listed, dict) and all(key in listed for key in schema.required)
 
 
 def _as_object(value: str) -> str:

@@ -10,7 +10,7 @@ from fulmen.chat.calls.format import CallFormat, arguments_event, string_event
 from fulmen.chat.calls.schema import Schema, json_kind, to_json
 from fulmen.chat.calls.values import ANY_KEY, Values
 from fulmen.chat.reader import SPACES, Reader, Reading
-from fulmen.grammar.lark import either, literal
+from fulmen.grammar.lark import Rules, either, literal
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +63,11 @@ class PairedCalls(CallFormat):
 
     def arguments_rule(self, values: Values, schema: Schema) -> str:
         return either(self._pairs_rule(values, branch) for branch in values.branches(schema))
+
+    def free_arguments_rule(self, rules: Rules) -> str:
+        """A tag comes first, or GLM's name could go on."""
+        pairs = f"{literal(self.key_open)} {rules.up_to(self.call_close)}"
+        return either([pairs, literal(self.no_pairs + self.call_close)])
 
     def _pairs_rule(self, values: Values, branch: Schema) -> str:
         if branch.is_open:
