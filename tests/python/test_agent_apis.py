@@ -221,6 +221,7 @@ def test_a_schema_binds_after_the_reasoning_in_every_api(server, script, gpt, cl
     response = gpt.responses.parse(model=MODEL, input=[USER], text_format=Verdict)
     message = claude.messages.parse(model=MODEL, messages=[USER], max_tokens=50, output_format=Verdict)
     assert chat.choices[0].message.parsed == response.output_parsed == message.parsed_output == Verdict(fine=True)
+    script.say("</think>{}")
     for form in ({"type": "json_object"}, {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}}):
         body = {"model": MODEL, "messages": [{"role": "user", "content": "In json."}], "response_format": form}
         gpt.chat.completions.create(**body)
