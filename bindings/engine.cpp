@@ -56,11 +56,11 @@ bool step(Engine& engine) {
   return ran;
 }
 
-Tuple<int, List<int>, bool> progress(const Engine& engine, Engine::RequestId id, std::size_t known_tokens) {
+Tuple<int, List<int>, Finish> progress(const Engine& engine, Engine::RequestId id, std::size_t known_tokens) {
   const Output& output = engine.output(id);
   nb::list fresh;
   for (std::size_t i = known_tokens; i < output.output_ids.size(); ++i) fresh.append(output.output_ids[i]);
-  return nb::make_tuple(output.computed_tokens, fresh, output.finish != Finish::running);
+  return nb::make_tuple(output.computed_tokens, fresh, output.finish);
 }
 
 Fields counts(const Engine& engine, Engine::RequestId id) {
@@ -221,6 +221,7 @@ void bind_engine(nb::module_& module) {
       .def("check_weights", &Engine::check_weights)
       .def("release", &Engine::release, "id"_a, "kept_tokens"_a.none() = nb::none())
       .def("flush_cache", &Engine::flush_cache)
+      .def("retract", &Engine::retract)
       .def_prop_ro("info", &Engine::info, nb::rv_policy::copy)
       .def_prop_ro("settings", [](const Engine& engine) { return parse_json(engine.settings().to_json()); })
       .def_prop_ro("plan", [](const Engine& engine) { return parse_json(engine.plan().to_json()); })

@@ -28,10 +28,8 @@ std::vector<std::string> apply_pairs(Settings& settings, const Pairs& pairs) {
   return settings.apply(assignments);
 }
 
-/// Empty unless one is to run.
-std::string draft_model(const EngineSettings& settings) {
-  const SpeculativeConfig& config = settings.speculative_config;
-  return Speculation(config).method == DraftMethod::draft_model ? config.model : "";
+bool has_draft_model(const EngineSettings& settings) {
+  return Speculation(settings.speculative_config).method == DraftMethod::draft_model;
 }
 
 /// It holds the one spelling of its choice, so that the deprecated one warns here and not again.
@@ -120,8 +118,7 @@ void bind_settings(nb::module_& module) {
       .def_ro("reasoning_parser", &EngineSettings::reasoning_parser)
       .def_ro("chat_template", &EngineSettings::chat_template)
       .def_ro("default_chat_template_kwargs", &EngineSettings::default_chat_template_kwargs)
-      .def_prop_ro("draft_model", [](const EngineSettings& settings) { return draft_model(settings); })
-      .def_ro("indexer", &EngineSettings::indexer)
+      .def_prop_ro("has_draft_model", has_draft_model)
       .def_ro("threads", &EngineSettings::threads)
       .def_ro("pipeline_parallel_size", &EngineSettings::pipeline_parallel_size)
       .def("to_json", &EngineSettings::to_json)
@@ -129,11 +126,8 @@ void bind_settings(nb::module_& module) {
   nb::class_<PlanSettings>(module, "PlanSettings")
       .def(nb::init<>())
       .def("apply", apply_pairs<PlanSettings>)
-      .def_prop_ro("indexer", [](const PlanSettings& settings) { return settings.engine.indexer; })
-      .def_prop_ro("draft_model",
-                   [](const PlanSettings& settings) {
-                     return lower_case(settings.deployment.engine) == "fulmen" ? draft_model(settings.engine) : "";
-                   })
+      .def("to_json", [](const PlanSettings& settings) { return settings.engine.to_json(); }, "Of the engine's part.")
+      .def_prop_ro("has_draft_model", [](const PlanSettings& settings) { return lower_case(settings.deployment.engine) == "fulmen" && has_draft_model(settings.engine); })
       .def("deprecation", [](const PlanSettings& settings) { return settings.engine.attention_config.deprecation(); });
   module.def("bytes_text", bytes_text);
   module.def("plan_memory", [](const std::filesystem::path& path, const PlanSettings& settings) {

@@ -184,6 +184,8 @@ class Engine {
   /// Empties the prefix cache in memory. Returns false, and does nothing, while there are requests that have not
   /// finished.
   bool flush_cache();
+  /// Empties it in any case: running requests give up their pages, and compute them again in later steps.
+  void retract();
   /// Weights are mapped from their files. Once one of those has been written to, this throws, and so does every submit
   /// and step: no token comes from changed weights. Any thread may call it.
   void check_weights() const;

@@ -6,7 +6,7 @@ import os
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from fulmen import _core
@@ -15,9 +15,11 @@ from fulmen.chat import ChatTemplate
 from fulmen.chat.conversation import TOO_DEEP, Conversation
 from fulmen.chat.guard import Guard, Prompt
 from fulmen.chat.style import ChatSettings, ChatStyle
+from fulmen.companions import check_same_tokenizer, locate_companions
 from fulmen.generation import Reply
 from fulmen.hub import resolve_model
 from fulmen.load_progress import quantising_bar
+from fulmen.named_tensors import NamedTensors, as_bytes
 from fulmen.request import Request, expand
 from fulmen.settings import read_settings
 from fulmen.stepper import PrefillCallback, Stepper
@@ -70,9 +72,12 @@ class Engine:
         self.ranks = ranks
         try:
             self._chat_settings = ChatSettings.read(resolved)
+            draft = locate_companions(resolved, model_path, resolve_model)
             self.folder = resolve_model(
                 model_path, revision=revision, check_config=lambda path: _core.check_model_config(path, resolved)
             )
+            if draft is not None:
+                check_same_tokenizer(self.folder, draft)
         except Error as error:
             if ranks is not None:
                 ranks.close(str(error))
@@ -155,9 +160,22 @@ class Engine:
         self._core.check_weights()
 
     def flush_cache(self) -> bool:
-        """Empties the prefix cache. Returns False, and does nothing, while requests are queued or running."""
+        """Empties the prefix cache in memory. Returns False, and does nothing, while requests are queued or running."""
         with self._stepper.lock:
             return self._core.flush_cache()
+
+    def update_weights(self, weights: str | os.PathLike[str] | NamedTensors, weight_version: str | None = None) -> None:
+        """Replaces all weights by those of a folder or Hub name, or some by named tensors, such as a `state_dict()`.
+
+        If it raises, the old ones still serve. Otherwise replies that have begun end with an abort.
+        """
+        if not isinstance(weight_version, str | None):
+            raise Error(f"weight_version is {weight_version!r:.80}; it must be a string")
+        version = weight_version and weight_version.encode(errors="backslashreplace").decode()
+        if isinstance(weights, str | os.PathLike):
+            self._stepper.between_steps(partial(self._core.update_weights, resolve_model(weights), version))
+        else:
+            self._stepper.between_steps(partial(self._core.update_tensors, as_bytes(weights), version))
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Tokenises a prompt. One far past the context is refused from its beginning alone."""

@@ -95,8 +95,7 @@ class Generation:
         self.most_new_tokens = self._checked.most_new_tokens
         self.prompt_tokens = len(request.options["input_ids"])
         self.computed_tokens = 0
-        self.cached_tokens = 0
-        self.preemptions = 0
+        self._counts: dict[str, Any] = {"cached_tokens": 0, "num_retractions": 0, "weight_version": None}
         self.output_ids: list[int] = []
         self.output: _core.Output | None = None  # once it has ended
         self.finish_reason: dict[str, Any] | None = None
@@ -104,6 +103,15 @@ class Generation:
     @property
     def finished(self) -> bool:
         return self.finish_reason is not None
+
+    @property
+    def cached_tokens(self) -> int:
+        return int(self._counts["cached_tokens"])
+
+    @property
+    def weight_version(self) -> str | None:
+        """None until it has started."""
+        return self._counts["weight_version"] or None
 
     @property
     def streamed_tokens(self) -> int:
@@ -140,36 +148,37 @@ class Generation:
         """Takes in what the last step produced, and says whether the reply changed."""
         if self.finished or self.id is None:
             return False
-        self.computed_tokens, fresh, ended = self._core.progress(self.id, len(self.output_ids))
+        self.computed_tokens, fresh, finish = self._core.progress(self.id, len(self.output_ids))
         if self.logprobs is not None:
             inputs, outputs = self._core.take_logprobs(self.id)
             self.logprobs.add(inputs, outputs)
             if not self.may_keep(len(inputs) + len(outputs)):
                 self.abort(_NO_ROOM, HTTPStatus.SERVICE_UNAVAILABLE)
                 return True
-        if not fresh and not ended:
+        if not fresh and finish is Finish.running:
             return False
-        if not self.output_ids:
-            self.cached_tokens = self._core.cached_tokens(self.id)
-        self.preemptions = self._core.preemptions(self.id)
-        first = len(self.output_ids)
-        self.output_ids += fresh
-        if ended:
-            self._release()
-        at_stop_token = self.output is not None and self.output.finish is Finish.stop
-        if self._decoder is not None:
-            try:
-                for index, token in enumerate(fresh[:-1] if at_stop_token and self._trim_stop else fresh, first):
-                    self._decoder.push(token, may_stop=index >= self._least_tokens)
-            except Error as error:  # the tokenizer's fault must not fail the step of all the others
-                self.abort(str(error), HTTPStatus.INTERNAL_SERVER_ERROR)
-                return True
-        if ended or (self._decoder is not None and self._decoder.matched is not None):
+        self._counts = self._core.counts(self.id)
+        try:
+            is_matched = self._take(fresh, finish)
+        except Error as error:  # the tokenizer's fault must not fail the step of all the others
+            self.abort(str(error), HTTPStatus.INTERNAL_SERVER_ERROR)
+            return True
+        if is_matched or finish is not Finish.running:
             self.close()
-        elif self.request.stream:
-            self._text = self._decoder.text if self._decoder else ""
-            self._text_ends += [len(self._text)] * len(fresh)
         return True
+
+    def _take(self, fresh: list[int], finish: Finish) -> bool:
+        """Takes tokens up to a stop string, and says whether there was one. With drafts, a step brings several."""
+        for left, token in zip(reversed(range(len(fresh))), fresh, strict=True):
+            self.output_ids.append(token)
+            if self._decoder is not None and not (left == 0 and finish is Finish.stop and self._trim_stop):
+                self._decoder.push(token, may_stop=len(self.output_ids) > self._least_tokens)
+                if self._decoder.matched is not None:
+                    return True
+            if self.request.stream and not (left == 0 and finish is not Finish.running):
+                self._text = self._decoder.text if self._decoder else ""
+                self._text_ends.append(len(self._text))
+        return False
 
     def abort(self, message: str, status: HTTPStatus | None = None) -> None:
         """Ends the reply where it stands. Without a status this is no fault."""
@@ -195,9 +204,7 @@ class Generation:
             "finish_reason": reason,
             "prompt_tokens": self.prompt_tokens,
             "completion_tokens": tokens,
-            "cached_tokens": self.cached_tokens,
-            "num_retractions": self.preemptions,
-            "weight_version": "default",
+            **self._counts,
         }
         if self.logprobs is not None:
             meta |= self.logprobs.lazy_fields(tokens) if lazy else self.logprobs.fields(tokens)
@@ -216,9 +223,8 @@ class Generation:
         if self.output is not None or self._failure is not None or self.id is None:
             return
         try:
-            self.preemptions = self._core.preemptions(self.id)
-            output = self._core.release(self.id)
-            self.cached_tokens = output.cached_tokens
+            self._counts = self._core.counts(self.id)
+            output = self._core.release(self.id, len(self.output_ids) or None)
             if (trace := output.trace) is None or self.may_keep(trace.file_bytes):
                 self.output = output
             else:
@@ -245,6 +251,8 @@ class Generation:
             return {"type": "stop", "matched": self.output_ids[-1]}
         if output.finish is Finish.length:
             return {"type": "length", "length": len(self.output_ids)}
+        if output.error.startswith("weights:"):
+            return _aborted(output.error, None)
         is_requests_fault = output.error.startswith(("replay:", "grammar:"))
         return _aborted(output.error, HTTPStatus.BAD_REQUEST if is_requests_fault else HTTPStatus.INTERNAL_SERVER_ERROR)
 

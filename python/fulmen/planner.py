@@ -7,6 +7,7 @@ import os
 from typing import Any
 
 from fulmen import _core
+from fulmen.companions import locate_companions
 from fulmen.hub import resolve_config
 from fulmen.settings import read_settings
 
@@ -17,5 +18,6 @@ def plan(model: str | os.PathLike[str], *, revision: str | None = None, **settin
 
 
 def plan_with(model: str | os.PathLike[str], settings: _core.PlanSettings, revision: str | None) -> dict[str, Any]:
+    locate_companions(settings, model, resolve_config)
     result: dict[str, Any] = json.loads(_core.plan_memory(resolve_config(model, revision=revision), settings))
     return result

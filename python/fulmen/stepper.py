@@ -79,6 +79,15 @@ class Stepper:
             self._changed -= changed
         return changed
 
+    def between_steps(self, change: Callable[[], object]) -> None:
+        """For a change to the engine that, like a step, may end requests."""
+        with self.lock:
+            self._run(change)
+
+    def retract(self) -> None:
+        with self.lock:
+            self._core.retract()
+
     def _close_unwanted(self) -> None:
         """The garbage collector or a signal handler may end a stream inside a step, which still needs its request."""
         if self._stepping or not self._unwanted:
@@ -106,23 +115,26 @@ class Stepper:
             yield from sorted(indices[generation] for generation in changed)
 
     def _step(self) -> None:
+        nan_scores = self._core.stats.nan_scores
+        self._run(self._core.step)
+        if fresh := self._core.stats.nan_scores - nan_scores:
+            warnings.warn(f"{fresh} indexer scores were NaN and were not selected", RuntimeWarning, stacklevel=5)
+
+    def _run(self, step: Callable[[], object]) -> None:
         """A step serves every caller's requests, and a stop string must end one before the next step."""
         if self._stepping:
             raise Error("the engine is in the middle of a step, so a signal handler cannot use it")
-        nan_scores = self._core.stats.nan_scores
         try:
             self._stepping = True
             self._read_step()  # in case Ctrl-C broke off the reading of the last one
             try:
                 self._step_is_unread = True
-                self._core.step()
+                step()
             finally:
                 self._read_step()
         finally:
             self._stepping = False
             self._close_unwanted()
-        if fresh := self._core.stats.nan_scores - nan_scores:
-            warnings.warn(f"{fresh} indexer scores were NaN and were not selected", RuntimeWarning, stacklevel=5)
 
     def _read_step(self) -> None:
         for request_id in self._core.advanced() if self._step_is_unread else ():

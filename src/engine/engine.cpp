@@ -233,6 +233,11 @@ class Engine::State {
 
   bool flush_cache() { return scheduler_.flush(); }
 
+  void retract() {
+    const Busy busy(busy_);
+    scheduler_.drop_all_pages();
+  }
+
   void check_weights() const { stages_.check_weights(); }
 
   [[nodiscard]] const Setup& setup() const { return setup_; }
@@ -478,6 +483,7 @@ int Engine::rank() const { return state_->rank(); }
 const Output& Engine::output(RequestId id) const { return state_->find(id).output; }
 Output Engine::release(RequestId id, std::optional<int64_t> kept_tokens) { return state_->release(id, kept_tokens); }
 bool Engine::flush_cache() { return state_->flush_cache(); }
+void Engine::retract() { state_->retract(); }
 const EngineInfo& Engine::info() const { return state_->setup().info; }
 const EngineSettings& Engine::settings() const { return state_->setup().settings; }
 const MemoryPlan& Engine::plan() const { return state_->setup().plan; }

@@ -26,6 +26,7 @@ from fulmen.server.responses_api import ResponsesCall
 from fulmen.server.schema import Model, parse
 from fulmen.server.service import Service
 from fulmen.server.sglang_api import AbortBody, GenerateCall
+from fulmen.server.weights_api import ContinueBody, PauseBody, UpdateBody, WeightRoutes
 from fulmen.server.wire import error_response, json_response, read_body
 from fulmen.settings import log
 
@@ -100,6 +101,10 @@ def create_app(service: Service) -> FastAPI:
     busy: dict[int, Any] = {400: {"content": {"text/plain": {}}}}
     app.serve("GET POST", "/flush_cache", routes.flush_cache, response_class=PlainTextResponse, responses=busy)
     app.serve("POST", "/abort_request", routes.abort_request, AbortBody, response_class=Response)
+    weights = WeightRoutes(service)
+    app.serve("POST", "/pause_generation", weights.pause, PauseBody)
+    app.serve("POST", "/continue_generation", weights.resume, ContinueBody)
+    app.serve("POST", "/update_weights_from_disk", weights.update_from_disk, UpdateBody)
     app.serve("GET", "/v1/models", routes.models, response_model=replies.ModelList)
     app.serve("GET", "/v1/models/{name:path}", routes.model, response_model=replies.ModelCard)
     app.serve("GET", "/metrics", routes.metrics, response_class=PlainTextResponse)
@@ -148,7 +153,7 @@ class _Routes:
             "tokenizer_path": service.model_path,
             "served_model_name": service.config.served_model_name,
             "is_generation": True,
-            "weight_version": "default",
+            "weight_version": service.worker.settings["weight_version"],
             "preferred_sampling_params": None,
             "chat_sampling_defaults": service.sampling_defaults,
             "has_image_understanding": False,
@@ -174,7 +179,7 @@ class _Routes:
 
     async def flush_cache(self, request: Request) -> Response:
         worker = self._service.worker
-        if not worker.busy and await asyncio.wrap_future(worker.flush_cache()):
+        if (worker.is_paused or not worker.busy) and await asyncio.wrap_future(worker.flush_cache()):
             return Response("Cache flushed.\n", media_type="text/plain")
         return Response("The cache was not flushed: requests are running or queued.\n", 400, media_type="text/plain")
 

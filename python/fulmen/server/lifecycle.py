@@ -86,6 +86,7 @@ class Server:
                 if not self._thread.is_alive():
                     raise Error("the HTTP thread has stopped; see the log")
                 worker.work()
+            worker.pause(None)  # no trainer can go on with it now
             log.info("stopping, with %d requests to finish", service.held)
             while service.held and time.monotonic() < self._deadline:
                 worker.work()

@@ -7,8 +7,11 @@ import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 from http import HTTPStatus
+from pathlib import Path
+from typing import Literal, TypeVar
 
 from fulmen._core import Error
 from fulmen.engine import Engine
@@ -20,7 +23,24 @@ from fulmen.server.metrics import Metrics
 from fulmen.settings import log
 
 _IDLE_SECONDS = 0.1
+_UPDATED = "the weights were updated before the reply had ended"
 _SPARE_SHARES = 16  # one such part of the reply memory, and of the running places, is kept for small jobs
+
+Result = TypeVar("Result")
+PauseMode = Literal["abort", "retract", "in_place"]
+
+
+@dataclass(frozen=True)
+class WeightUpdate:
+    folder: Path
+    version: str | None
+    aborts: bool
+    keeps_pause: bool
+    done: Future[int] = field(default_factory=Future)  # with the number of replies that waited for it
+
+
+def _has_begun(job: Job) -> bool:
+    return any(generation.id is not None for generation in job.generations)
 
 
 class Worker:
@@ -39,6 +59,8 @@ class Worker:
         self._running: set[Generation] = set()  # those of them that the engine has
         self._parked: list[Job] = []  # that wait for reply memory
         self._batches: list[Job] = []  # that have their memory, and replies which have not started
+        self._pause: PauseMode | None = None
+        self._updates: list[WeightUpdate] = []  # that wait for the jobs which have begun
         self._step_began: float | None = None
         self._weights_problem: str | None = None
         self._record()
@@ -83,34 +105,87 @@ class Worker:
 
         self._orders.put(lambda: self._abort(filter(is_meant, self._jobs), message))
 
+    @property
+    def is_paused(self) -> bool:
+        return self._pause is not None
+
     def flush_cache(self) -> Future[bool]:
-        flushed: Future[bool] = Future()
+        def flush() -> bool:
+            if self._pause != "retract":
+                return self.engine.flush_cache()
+            self._stepper.retract()
+            return True
 
-        def flush() -> None:
-            if flushed.set_running_or_notify_cancel():
-                done = self.engine.flush_cache()
-                self._record()
-                flushed.set_result(done)
+        return self._order(flush)
 
-        self._orders.put(flush)
-        return flushed
+    def pause(self, mode: PauseMode | None) -> Future[None]:
+        """With None, it goes on. New jobs wait meanwhile."""
+
+        def pause() -> None:
+            self._pause = mode
+            if mode == "abort":
+                self._abort(self._jobs, "generation was paused")
+            if mode == "retract":
+                self._stepper.retract()
+
+        return self._order(pause)
+
+    def update_weights(self, update: WeightUpdate) -> None:
+        self._orders.put(partial(self._updates.append, update))
+
+    def _order(self, action: Callable[[], Result]) -> Future[Result]:
+        done: Future[Result] = Future()
+
+        def carry_out() -> None:
+            result = action()
+            self._record()
+            if done.set_running_or_notify_cancel():
+                done.set_result(result)
+
+        self._orders.put(carry_out)
+        return done
 
     def work(self) -> None:
         """Takes the orders so far and runs a step. With nothing to run, it waits a moment for an order."""
         self.engine.check_ranks()
-        if not self._running and not self._batches:
+        if not self._updates and (self.is_paused or not (self._running or self._batches)):
             with suppress(queue.Empty):
                 self._orders.get(timeout=_IDLE_SECONDS)()
             if (problem := self.weights_problem()) is not None:
                 self.fail_all(problem, HTTPStatus.SERVICE_UNAVAILABLE)
         self._take_orders()
+        while self._updates and (self.is_paused or self._updates[0].aborts or not any(map(_has_begun, self._jobs.values()))):
+            self._update_weights(self._updates.pop(0))
         self._feed_batches()
-        if self._running:
+        if self._running and not self.is_paused:
             self._step()
+
+    def _update_weights(self, update: WeightUpdate) -> None:
+        if not update.done.set_running_or_notify_cancel():
+            return
+        running = set(self._running)
+        try:
+            self.engine.update_weights(update.folder, update.version)
+        except (Error, MemoryError) as error:
+            self.engine.check_ranks()
+            return update.done.set_exception(error if isinstance(error, Error) else Error("there is no memory for them"))
+        self.settings = self.engine.settings
+        # The replies to one request all come from one version.
+        mixed = {job for job in self._jobs.values() if any(each.output_ids or each.finished for each in job.generations)}
+        ended = {generation for generation in running if generation.finished}
+        self._publish(ended)
+        self._abort([each for each, job in self._jobs.items() if job in mixed or (update.aborts and each in running)], _UPDATED)
+        if update.keeps_pause:
+            self._pause = self._pause or "in_place"
+        log.info("the weights are now those of %a, as version %a", str(update.folder), self.settings["weight_version"])
+        update.done.set_result(len(self._jobs))
 
     def fail_all(self, message: str, status: HTTPStatus) -> None:
         self._take_orders()
         self._abort(self._jobs, message, status)
+        while self._updates:
+            if (done := self._updates.pop().done).set_running_or_notify_cancel():
+                done.set_exception(Error(message))
 
     def _take_orders(self) -> None:
         for _ in range(self._orders.qsize()):  # not until it is empty, which a flood could prevent
@@ -153,6 +228,8 @@ class Worker:
         waiting = [generation for generation in unfinished if generation not in self._running]
         free = 0 if self._batches else self._batch_places - len(self._running)  # earlier batches come first
         generations = waiting[: max(self._own_places - (len(unfinished) - len(waiting)), free, 0)]
+        if self.is_paused or (self._updates and not _has_begun(job)):
+            generations = []
         if generations:
             try:
                 for generation in generations:

@@ -1,4 +1,4 @@
-"""Teaches a command's parser the flags of other engines, each as it is met. The command's own flags always win."""
+"""Teaches a command's parser the flags of other engines, each as it is met. The command's own flags win."""
 
 from __future__ import annotations
 
@@ -45,8 +45,11 @@ class PastedAction(argparse.Action):
 class Dialect:
     def __init__(self, parser: argparse.ArgumentParser, engines: Sequence[str]) -> None:
         self._parser = parser
-        self._own = set(parser._option_string_actions)
         self.engines = engines
+        if len(engines) == 1:  # a plan for that engine, whose methods of speculation are not ours
+            for name in [name for name in parser._option_string_actions if name.startswith("--spec")]:
+                del parser._option_string_actions[name]
+        self._own = set(parser._option_string_actions)
 
     def names(self) -> list[str]:
         return [name for engine in self.engines for name in spellings(engine) if name.startswith("--")]
@@ -102,11 +105,11 @@ class Dialect:
         arguments.pasted = list(latest.values())
 
     def _own_part(self, name: str, value: Any, others: list[Pasted]) -> Any:
-        """A setting, less any keys of attention-config that only vLLM has. C++ reports what is malformed."""
+        """A setting, less any keys of a JSON object that only vLLM has. C++ reports what is malformed."""
         if flag_of(name) == "--quantization" and (flag := self._find("--quantization")) and self._is_theirs(value):
             others.append(Pasted(flag, "--quantization", _text(value)))
             return "auto"
-        if flag_of(name) != "--attention-config" or not (members := _members(value)):
+        if flag_of(name) not in ("--attention-config", "--speculative-config") or not (members := _members(value)):
             return value
         count = len(others)
         for key in list(members):

@@ -75,7 +75,7 @@ FLAGS = {
     "speculation": """
         decoupled-spec-bind-endpoint= decoupled-spec-connect-endpoints= decoupled-spec-rank= decoupled-spec-role=null
         enable-multi-layer-eagle speculative-accept-threshold-acc=1.0 speculative-accept-threshold-single=1.0
-        speculative-adaptive speculative-adaptive-config= speculative-algorithm|speculative-algo=none
+        speculative-adaptive!true speculative-adaptive-config= speculative-algorithm|speculative-algo=none
         speculative-attention-mode=prefill speculative-dflash-block-size= speculative-dfly-block-size=
         speculative-domino-candidate-pool-size=2048 speculative-draft-attention-backend=
         speculative-draft-kv-cache-dtype= speculative-draft-load-format=
@@ -83,7 +83,7 @@ FLAGS = {
         speculative-draft-model-revision= speculative-draft-sink-size= speculative-draft-window-size=
         speculative-dsa-topk-backend= speculative-dspark-align-verify-tokens-to-graph-tier
         speculative-dspark-block-size= speculative-dspark-confidence-sts-path= speculative-dspark-lm-head-dtype=
-        speculative-dspark-sps-table-path= speculative-eagle-topk= speculative-enable-w4a4-mxfp4-megamoe!
+        speculative-dspark-sps-table-path= speculative-eagle-topk=1 speculative-enable-w4a4-mxfp4-megamoe!
         speculative-moe-a2a-backend= speculative-moe-runner-backend= speculative-ngram-capacity=10000000
         speculative-ngram-external-corpus-max-tokens=10000000 speculative-ngram-external-corpus-path=
         speculative-ngram-external-sam-budget=0 speculative-ngram-match-type=bfs speculative-ngram-max-bfs-breadth=10

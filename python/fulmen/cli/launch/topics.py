@@ -47,7 +47,7 @@ TOPICS = {
     "cluster": Topic(False, "let mpirun or srun start the ranks, with --pipeline-parallel-size"),
     "replicas": Topic(True, "start a server for each replica, behind a load balancer"),
     "disaggregation": Topic(True, "one fulmen server does both prefill and decode; leave this out"),
-    "speculation": Topic(True, "fulmen does not speculate; leave this out"),
+    "speculation": Topic(True, "a draft is one chain, set by its method, model and number of tokens; leave this out"),
     "offload": Topic(True, "use --experts-device cpu to keep the experts in the host's memory"),
     "tiers": Topic(True, "fulmen's caches have one tier; size it with --kv-cache-memory-bytes"),
     "lora": Topic(True, "fulmen loads no adapters; merge the adapter into the checkpoint"),
