@@ -18,7 +18,7 @@ def assert_allocated_as_planned(engine):
     planned = {
         name: size
         for name, size in items(engine.plan).items()
-        if name not in ("weights", "reserve", "captures", "replies")
+        if name not in ("weights", "draft weights", "reserve", "captures", "replies")
     }
     assert engine.allocations == planned
 

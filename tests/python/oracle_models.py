@@ -94,12 +94,12 @@ def _auto_class(config):
     return transformers.AutoModelForImageTextToText if "text_config" in config else transformers.AutoModelForCausalLM
 
 
-def build(config):
+def build(config, seed=0):
     """transformers starts with unit gains, no biases and nearly flat attention, which would hide wiring faults."""
     parsed = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(config))
     model = _auto_class(config).from_config(parsed)
     for name, tensor in model.state_dict().items():
-        rng = generator(0, name)
+        rng = generator(seed, name)
         if not tensor.is_floating_point():
             tensor.random_(parsed.n_routed_experts, generator=rng)
         elif tensor.numel():

@@ -72,7 +72,8 @@ class OpenAiCall(Call):
 
     def whole(self) -> Any:
         choices = [self._choice(index, None) for index in range(len(self.generations))]
-        return self._envelope(choices) | {"usage": self._usage()}
+        version = {"metadata": {"weight_version": self.generations[0].weight_version}}  # as in SGLang
+        return self._envelope(choices) | {"usage": self._usage()} | version
 
     def events(self, index: int, tokens: int | None) -> list[Any]:
         if tokens is None and (fault := fault_in(self.generations[index])) is not None:
