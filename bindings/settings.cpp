@@ -126,8 +126,12 @@ void bind_settings(nb::module_& module) {
   nb::class_<PlanSettings>(module, "PlanSettings")
       .def(nb::init<>())
       .def("apply", apply_pairs<PlanSettings>)
-      .def("to_json", [](const PlanSettings& settings) { return settings.engine.to_json(); }, "Of the engine's part.")
-      .def_prop_ro("has_draft_model", [](const PlanSettings& settings) { return lower_case(settings.deployment.engine) == "fulmen" && has_draft_model(settings.engine); })
+      .def(
+          "to_json", [](const PlanSettings& settings) { return settings.engine.to_json(); }, "Of the engine's part.")
+      .def_prop_ro("has_draft_model",
+                   [](const PlanSettings& settings) {
+                     return lower_case(settings.deployment.engine) == "fulmen" && has_draft_model(settings.engine);
+                   })
       .def("deprecation", [](const PlanSettings& settings) { return settings.engine.attention_config.deprecation(); });
   module.def("bytes_text", bytes_text);
   module.def("plan_memory", [](const std::filesystem::path& path, const PlanSettings& settings) {

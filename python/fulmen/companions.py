@@ -42,7 +42,9 @@ def check_same_tokenizer(model: Path, draft: Path) -> None:
     ours, theirs = Tokenizer(model), Tokenizer(draft)
     token = 0
     while None not in (spellings := (ours.spelling(token), theirs.spelling(token))):
-        if spellings[0] != spellings[1] and not (spellings[0] in ours.control_tokens and spellings[1] in theirs.control_tokens):
+        if spellings[0] != spellings[1] and not (
+            spellings[0] in ours.control_tokens and spellings[1] in theirs.control_tokens
+        ):
             raise Error(
                 f"speculative_config.model has another tokenizer: token {token} is {spellings[1]!r} there and "
                 f"{spellings[0]!r} in the model; choose a draft model of the same family, or the method ngram"

@@ -37,7 +37,11 @@ def _as_bytes(name: Any, tensor: Any) -> tuple[str, str, list[int], Any]:
 
 def as_bytes(tensors: NamedTensors) -> list[tuple[str, str, list[int], Any]]:
     """Each name with its dtype, its shape and a flat view of its bytes."""
-    pairs = list(tensors.items() if isinstance(tensors, Mapping) else tensors if isinstance(tensors, Iterable) else [None])
+    pairs = list(
+        tensors.items() if isinstance(tensors, Mapping) else tensors if isinstance(tensors, Iterable) else [None]
+    )
     if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
-        raise Error(f"weights is a {type(tensors).__name__}; give a folder, a state_dict(), or pairs of a name and a tensor")
+        raise Error(
+            f"weights is a {type(tensors).__name__}; give a folder, a state_dict(), or pairs of a name and a tensor"
+        )
     return [_as_bytes(*pair) for pair in pairs]  # type: ignore[misc]

@@ -72,7 +72,7 @@ void check_coverage(const std::string& file, const std::map<std::string, StoredT
 
 void check_extent(const StoredTensor& tensor) {
   const std::string where = "tensor " + excerpt(tensor.name);
-  int64_t bits = element_bits(Json::parse(quote_json(tensor.dtype), where));
+  int64_t bits = element_bits(Json::parse(concat("{\"dtype\": ", quote_json(tensor.dtype), "}"), where)["dtype"]);
   for (const int64_t size : tensor.shape)
     bits = checked_product(where, bits, check_range("a size of " + where, size, 0, kMaxSize));
   if (bits != 8 * std::ssize(tensor.bytes))

@@ -27,7 +27,7 @@ void add_settings(const EngineSettings& given, EngineSettings settings, Facts& f
   settings.indexer_scratch_bytes = unset.indexer_scratch_bytes;
   settings.attention_config.use_fp4_indexer_cache.reset();
   settings.speculative_config.model.clear();  // only rank 0 runs it
-  settings.indexer.clear();  // its checksum counts
+  settings.indexer.clear();                   // its checksum counts
   settings.json_model_override_args.clear();  // the config shows them
   // Unless these are given, they come from the host's memory.
   settings.max_total_tokens = given.max_total_tokens;

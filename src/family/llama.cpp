@@ -92,7 +92,9 @@ LlamaDescription::LlamaDescription(const Config& config, const IndexerOverrides&
   } else if (overrides.topk) {
     derive_indexer(*overrides.topk, overrides);
   } else if (overrides.keep_first || overrides.keep_last) {
-    fail("index_keep_first and index_window need an indexer, and this model has none; set indexer, or index_topk to derive one");
+    fail(
+        "index_keep_first and index_window need an indexer, and this model has none; set indexer, or index_topk to "
+        "derive one");
   }
 }
 

@@ -19,7 +19,8 @@ class Reader {
     if (text("format") != "fulmen-indexer")
       fail(path_, " is not an indexer; give a file that `fulmen train-indexer` has finished");
     if (text("version") != "1")
-      fail(path_, " is an indexer of version ", excerpt(text("version")), ", and this fulmen reads version 1; upgrade it");
+      fail(path_, " is an indexer of version ", excerpt(text("version")),
+           ", and this fulmen reads version 1; upgrade it");
   }
 
   [[nodiscard]] const SafetensorsFile& file() const { return file_; }
@@ -36,9 +37,11 @@ class Reader {
     return {weight.shape[1], values<uint16_t>(weight), values<float>(tensor(module + ".bias", "F32", 1, outputs))};
   }
 
-  [[nodiscard]] const StoredTensor& tensor(const std::string& name, std::string_view dtype, std::size_t rank, int64_t rows) const {
+  [[nodiscard]] const StoredTensor& tensor(const std::string& name, std::string_view dtype, std::size_t rank,
+                                           int64_t rows) const {
     const StoredTensor* found = file_.find(name);
-    if (found == nullptr || found->dtype != dtype || found->shape.size() != rank || found->shape[0] != rows || found->bytes.empty())
+    if (found == nullptr || found->dtype != dtype || found->shape.size() != rank || found->shape[0] != rows ||
+        found->bytes.empty())
       fail(path_, " has no ", dtype, " tensor ", name, " with ", rows, " rows", kRemedy);
     found->read = true;
     return *found;
@@ -77,7 +80,8 @@ TrainedIndexer::TrainedIndexer(const std::filesystem::path& file) : path(file.st
   dim = reader.number("index_head_dim", 1, kMaxDim);
   const std::string pattern = reader.text("index_topk_pattern");
   if (!pattern.starts_with('F') || pattern.find_first_not_of("FS") != std::string::npos)
-    fail(path, " has the index_topk_pattern '", excerpt(pattern), "', which must be F, then F or S for each layer", kRemedy);
+    fail(path, " has the index_topk_pattern '", excerpt(pattern), "', which must be F, then F or S for each layer",
+         kRemedy);
   for (const char role : pattern) {
     const std::string module = concat("layers.", layers.size(), ".");
     Layer& layer = layers.emplace_back();

@@ -37,7 +37,8 @@ bool resembles(const WeightMatrix& matrix, std::span<const float> probe) {
     dot += double{row[i]} * probe[i];
     own += double{row[i]} * row[i];
     theirs += double{probe[i]} * probe[i];
-    is_equal &= std::abs(row[i] - probe[i]) <= 0x1p-8F * std::abs(probe[i]) + 0x1p-24F;  // but for bf16's or fp16's rounding
+    is_equal &=
+        std::abs(row[i] - probe[i]) <= 0x1p-8F * std::abs(probe[i]) + 0x1p-24F;  // but for bf16's or fp16's rounding
   }
   // AWQ also scales each column, so of a quantised row only the rough direction is left.
   return weight_bytes(matrix.type, 256) >= 512 ? is_equal : dot >= 0.5 * std::sqrt(own * theirs);
@@ -56,13 +57,15 @@ void LinearIndexer::select(const Pass& pass, const Tensor& queries, const Tensor
   const Temporaries scope(pass);
   const Tensor ik = pass.temporary(spec_.dim);
   project(pass, {keys_(keys, ik)});
-  select_positions(pass, layer_, spec_, pass.inputs.of_tokens(), ik, [&](RowRange rows, const Tensor& iq, const Tensor& w) {
-    const Tensor own = queries.slice(rows.first, rows.count);
-    project(pass, {queries_(own, iq), head_weights_(own, w)});
-  });
+  select_positions(pass, layer_, spec_, pass.inputs.of_tokens(), ik,
+                   [&](RowRange rows, const Tensor& iq, const Tensor& w) {
+                     const Tensor own = queries.slice(rows.first, rows.count);
+                     project(pass, {queries_(own, iq), head_weights_(own, w)});
+                   });
 }
 
-void check_indexer_belongs(const ModelDescription& model, const Checkpoint& checkpoint, LayerRange layers, Executor& threads) {
+void check_indexer_belongs(const ModelDescription& model, const Checkpoint& checkpoint, LayerRange layers,
+                           Executor& threads) {
   const TrainedIndexer& trained = *model.trained_indexer;
   const int64_t hidden = model.hidden_size;
   for (int64_t layer = layers.first; layer < layers.end; layer += ceil_div(layers.end - layers.first, kProbedLayers)) {

@@ -21,6 +21,7 @@ class LinearIndexer {
 };
 
 /// Throws unless these layers have the weights that the model's indexer was trained on, or a quantised form of them.
-void check_indexer_belongs(const ModelDescription& model, const Checkpoint& checkpoint, LayerRange layers, Executor& threads);
+void check_indexer_belongs(const ModelDescription& model, const Checkpoint& checkpoint, LayerRange layers,
+                           Executor& threads);
 
 }  // namespace fulmen

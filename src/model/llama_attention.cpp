@@ -25,7 +25,8 @@ class LlamaAttention final : public Sublayer {
       query_norm_ = Norm::load(weights, module + ".q_norm", dim);
       key_norm_ = Norm::load(weights, module + ".k_norm", dim);
     }
-    if (model.trained_indexer && model.layers[layer].indexer == IndexerRole::owner) indexer_.emplace(model, weights, layer);
+    if (model.trained_indexer && model.layers[layer].indexer == IndexerRole::owner)
+      indexer_.emplace(model, weights, layer);
   }
 
   void forward(const Pass& pass, const Rope& rope, const Tensor& x, const Tensor& out) const override {

@@ -114,7 +114,8 @@ struct Resolved {
 std::string set_to(std::string name, int64_t value);
 
 inline constexpr std::string_view kDerivedIsSlow =
-    "index_topk without an indexer derives one for analysis, and will not be faster than dense attention; for speed, run `fulmen train-indexer`";
+    "index_topk without an indexer derives one for analysis, and will not be faster than dense attention; for speed, "
+    "run `fulmen train-indexer`";
 
 /// Rows whose logits exist at once.
 inline constexpr int64_t kLogitRows = 96;

@@ -5,7 +5,8 @@ namespace fulmen {
 std::vector<Setting> declare(EngineSettings& s) {
   return {
       {"attention_config.indexer_kv_dtype", &s.attention_config.indexer_kv_dtype,
-       "indexer cache: auto (fp8; bf16 for MiniMax M3; int8 for a trained file), bf16, fp8, int8, mxfp4, nvfp4 or fp32"},
+       "indexer cache: auto (fp8; bf16 for MiniMax M3; int8 for a trained file), bf16, fp8, int8, mxfp4, nvfp4 or "
+       "fp32"},
       {"attention_config.use_fp4_indexer_cache", &s.attention_config.use_fp4_indexer_cache,
        "deprecated: true means indexer_kv_dtype mxfp4"},
       {"kv_cache_dtype", &s.kv_cache_dtype,
@@ -17,7 +18,8 @@ std::vector<Setting> declare(EngineSettings& s) {
        "precision of activations: auto (bf16 where the device multiplies it faster, else fp32), fp32 or bf16"},
       {"quantization", &s.quantization,
        "auto (the weights as they are stored), or int4 or int8 to quantise wider experts and matrices at load"},
-      {"indexer", &s.indexer, "for Llama and Qwen: a file from `fulmen train-indexer`, or bundled for the demo model's"},
+      {"indexer", &s.indexer,
+       "for Llama and Qwen: a file from `fulmen train-indexer`, or bundled for the demo model's"},
       {"index_topk", &s.index_topk,
        "positions that each token attends to (default: the indexer's); without one, it derives one for analysis"},
       {"index_keep_first", &s.index_keep_first,

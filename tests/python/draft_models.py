@@ -29,7 +29,13 @@ def _published(family, layers, name):
     if family == "v4":
         return f"mtp.0.{own}"
     if family == "m3":
-        own = f"transformer_layer.{own}" if own != name else own.replace("norm.", "final_layernorm.") if own == "norm.weight" else own
+        own = (
+            f"transformer_layer.{own}"
+            if own != name
+            else own.replace("norm.", "final_layernorm.")
+            if own == "norm.weight"
+            else own
+        )
         return f"model.mtp.layers.0.{own}"
     return f"model.layers.{layers}.{'shared_head.' * (own == 'norm.weight')}{own}"
 
@@ -45,7 +51,9 @@ class Drafting:
             model.set_attn_implementation("eager")
             model.set_experts_implementation("eager")
         width = config["hidden_size"]
-        shapes = {"e_proj": (width, width), "h_proj": (width, width)} if family == "v4" else {"eh_proj": (width, 2 * width)}
+        shapes = (
+            {"e_proj": (width, width), "h_proj": (width, width)} if family == "v4" else {"eh_proj": (width, 2 * width)}
+        )
         self.inputs = {
             name: torch.randn(shape, generator=generator(2, name)) / (width**0.5 if len(shape) == 2 else 2)
             for name, shape in (shapes | {"enorm": (width,), "hnorm": (width,)}).items()
@@ -66,7 +74,11 @@ class Drafting:
     def _run(model, ids, start=None):
         """The last layer's output, and what the head reads."""
         seen = []
-        hooks = [model.model.layers[-1].register_forward_hook(lambda _, __, out: seen.append(out[0] if isinstance(out, tuple) else out))]
+        hooks = [
+            model.model.layers[-1].register_forward_hook(
+                lambda _, __, out: seen.append(out[0] if isinstance(out, tuple) else out)
+            )
+        ]
         if start is not None:
             hooks.append(model.model.layers[0].register_forward_pre_hook(lambda _, args: (start[None], *args[1:])))
         normalised = model.model(input_ids=torch.tensor([ids]), use_cache=False).last_hidden_state

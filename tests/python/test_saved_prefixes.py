@@ -6,7 +6,22 @@ import subprocess
 import sys
 
 import pytest
-from support import GLM, M3, V4, V4_FP4, V32, V32_FP8, copy_model, edit_tensors, greedy, indexer, load, random_ids, refused, repeatable
+from support import (
+    GLM,
+    M3,
+    V4,
+    V4_FP4,
+    V32,
+    V32_FP8,
+    copy_model,
+    edit_tensors,
+    greedy,
+    indexer,
+    load,
+    random_ids,
+    refused,
+    repeatable,
+)
 from test_speculation import draft_logits, drafting
 
 PROMPT = random_ids(150)
@@ -71,7 +86,9 @@ def test_entries_belong_to_the_weights_the_settings_and_the_salt(tmp_path):
         assert ask(saving(model, directory, **other), cache_salt="a")[1] == 0, other
 
     before = (model / "model.safetensors").stat()
-    edit_tensors(model / "model.safetensors", lambda tensors: tensors["model.layers.3.self_attn.o_proj.weight"][-1, -1].add_(1))
+    edit_tensors(
+        model / "model.safetensors", lambda tensors: tensors["model.layers.3.self_attn.o_proj.weight"][-1, -1].add_(1)
+    )
     os.utime(model / "model.safetensors", ns=(before.st_atime_ns, before.st_mtime_ns))
     assert ask(saving(model, directory), cache_salt="a")[1] == 0
 

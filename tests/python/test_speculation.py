@@ -8,7 +8,21 @@ from allocation import assert_allocated_as_planned
 from draft_models import VOCABULARY, Drafting
 from numpy.testing import assert_allclose
 from serving import serving
-from support import FP32_MODE, GLM, M3, V4, V4_FP4, V32, V32_FP8, copy_model, greedy, load, random_ids, refused, repeatable
+from support import (
+    FP32_MODE,
+    GLM,
+    M3,
+    V4,
+    V4_FP4,
+    V32,
+    V32_FP8,
+    copy_model,
+    greedy,
+    load,
+    random_ids,
+    refused,
+    repeatable,
+)
 
 import fulmen
 from fulmen.cli import main
@@ -31,7 +45,9 @@ def without_counts(reply):
 
 def draft_logits(engine, ids, new_tokens):
     sampling = {"max_new_tokens": new_tokens, "seed": 1, "temperature": 3, "ignore_eos": True}
-    with engine.stepper.submitted([Request({"input_ids": ids, "return_draft_logits": True}, sampling)], None) as (reply,):
+    with engine.stepper.submitted([Request({"input_ids": ids, "return_draft_logits": True}, sampling)], None) as (
+        reply,
+    ):
         list(engine.stepper.run([reply], None))
     return ids + reply.output_ids, reply.output.draft_logits
 
@@ -84,15 +100,25 @@ def test_replies_are_those_without_it(folder, adaptive):
     for sampling in (
         sampled | {"frequency_penalty": 0.02, "repetition_penalty": 1.05, "top_p": 0.9},
         greedy(70) | {"regex": "(ab|cab|x{3}){20}", "ignore_eos": False},
-        *(greedy(70) | {"regex": "(abcdefg){3}-(abcdefg){3}", "stop": stop} for stop in ("-abcd", "gabc", "-abcdefgab")),
+        *(
+            greedy(70) | {"regex": "(abcdefg){3}-(abcdefg){3}", "stop": stop}
+            for stop in ("-abcd", "gabc", "-abcdefgab")
+        ),
         greedy(70) | {"regex": "(abcdefg){9}", "stop": "ef", "min_new_tokens": 17},
     ):
         for options in (
-            {"return_logprob": True, "top_logprobs_num": 2, "return_indexer_topk": True, "indexer_topk_format": "trace"},
+            {
+                "return_logprob": True,
+                "top_logprobs_num": 2,
+                "return_indexer_topk": True,
+                "indexer_topk_format": "trace",
+            },
             {"return_routed_experts": True},
         ):
             arguments = ("abcab" * 9, {"seed": 1} | sampling)
-            assert without_counts(engine.generate(*arguments, **options)) == repeatable(plain.generate(*arguments, **options))
+            assert without_counts(engine.generate(*arguments, **options)) == repeatable(
+                plain.generate(*arguments, **options)
+            )
     assert adaptive or engine.stats.accepted_tokens > 100
     assert engine.stats.generated_tokens == plain.stats.generated_tokens
 
@@ -118,7 +144,12 @@ def test_the_server_streams_and_counts():
 
 @pytest.mark.parametrize(
     ("folder", "speculation"),
-    [(V32_FP8, drafting("mtp")), (V4_FP4, drafting("mtp")), (V4, drafting("ngram")), (V4, drafting("draft_model", model=M3))],
+    [
+        (V32_FP8, drafting("mtp")),
+        (V4_FP4, drafting("mtp")),
+        (V4, drafting("ngram")),
+        (V4, drafting("draft_model", model=M3)),
+    ],
     ids=["v32-mtp", "v4-mtp", "v4-ngram", "v4-model"],
 )
 def test_the_plan_is_the_allocation(folder, speculation):
@@ -137,7 +168,10 @@ def test_the_plan_is_the_allocation(folder, speculation):
         ("""--speculative-config {"method":"deepseek_mtp","num_speculative_tokens":2}""", ("mtp", 2)),
         ("-sc.method ngram -sc.prompt_lookup_max 4", ("ngram", 7)),
         ("--speculative-config.num_speculative_tokens 1", ("mtp", 1)),
-        ("--speculative-algorithm NEXTN --speculative-num-steps 3 --speculative-eagle-topk 1 --speculative-num-draft-tokens 4", ("mtp", 3)),
+        (
+            "--speculative-algorithm NEXTN --speculative-num-steps 3 --speculative-eagle-topk 1 --speculative-num-draft-tokens 4",
+            ("mtp", 3),
+        ),
         (f"--speculative-algorithm EAGLE --speculative-draft-model-path {V32_FP8}", ("mtp", 3)),
         ("--speculative-algorithm NGRAM --speculative-num-draft-tokens 12", ("ngram", 11)),
         (f"--speculative-algorithm STANDALONE --speculative-draft-model-path {GLM}", ("draft_model", 3)),

@@ -7,7 +7,20 @@ import pytest
 import torch
 from oracle_models import IDS, build, config_of, save
 from serving import answer, serving, until
-from support import FP32_MODE, GLM, V32, V32_FP8, all_pages_free, copy_model, edit_tensors, greedy, load, random_ids, refused, repeatable
+from support import (
+    FP32_MODE,
+    GLM,
+    V32,
+    V32_FP8,
+    all_pages_free,
+    copy_model,
+    edit_tensors,
+    greedy,
+    load,
+    random_ids,
+    refused,
+    repeatable,
+)
 from test_speculation import drafting
 
 pytestmark = pytest.mark.usefixtures("one_torch_thread")
@@ -109,7 +122,11 @@ def test_an_open_stream_ends_rather_than_mix_two_versions(other, tmp_path):
     engine.update_weights(other, "2")
     *_, last = stream
     meta = last["meta_info"]
-    assert (last["output_ids"], meta["weight_version"], meta["finish_reason"]["type"]) == (begun["output_ids"], "default", "abort")
+    assert (last["output_ids"], meta["weight_version"], meta["finish_reason"]["type"]) == (
+        begun["output_ids"],
+        "default",
+        "abort",
+    )
     assert all_pages_free(engine)
     assert sampled(engine) == (sampled(load(other))[0], "2")
     assert engine.stats.cached_tokens == 0
@@ -139,7 +156,10 @@ def test_the_server_finishes_what_has_begun_and_holds_the_rest_for_the_new_weigh
             update = client.send("/update_weights_from_disk", {"model_path": str(other), "weight_version": "2"})
             until(lambda: not client.server._service.worker._orders.empty())
             later = client.submit({"text": "x", "sampling_params": greedy(30)})
-        assert answer(update) == (200, {"success": True, "message": "The weights are updated.", "num_paused_requests": 1})
+        assert answer(update) == (
+            200,
+            {"success": True, "message": "The weights are updated.", "num_paused_requests": 1},
+        )
         for reply, folder, version in ((answer(begun)[1][1], GLM, "default"), (answer(later)[1], other, "2")):
             assert reply["output_ids"] == load(folder).generate("x", greedy(30))["output_ids"]
             assert reply["meta_info"]["weight_version"] == version

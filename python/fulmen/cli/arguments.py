@@ -46,7 +46,9 @@ def add_settings(
             "--attention-config", "-ac", action=SettingAction, metavar="JSON", help="the next two, as a JSON object"
         )
     if not only and any(setting.name.startswith("speculative_config.") for setting in settings):
-        group.add_argument("--speculative-config", action=SettingAction, metavar="JSON", help="its keys, as a JSON object")
+        group.add_argument(
+            "--speculative-config", action=SettingAction, metavar="JSON", help="its keys, as a JSON object"
+        )
     for setting in settings:
         if not only or setting.name.partition(".")[0] in only:
             group.add_argument(

@@ -104,7 +104,9 @@ def _progress(layers: int, steps: int) -> Iterator[Callable[[int], None]]:
         yield advance
 
 
-def _print_table(folder: Path, out: Path, trained: Trained, recipe: Recipe, held_out: Sequence[Sample], threads: int) -> None:
+def _print_table(
+    folder: Path, out: Path, trained: Trained, recipe: Recipe, held_out: Sequence[Sample], threads: int
+) -> None:
     shape = recipe.shape
     sparse: dict[str, Any] = {"indexer": out}
     rows = {

@@ -92,8 +92,16 @@ class Metrics(Collector):
             ("num_queue_reqs", "Requests that wait to start.", self.waiting_requests),
             ("token_usage", "Share of the pages that requests hold.", 1 - stats.free_pages / stats.total_pages),
             ("cache_hit_rate", "Cached share of all prompt tokens.", stats.cached_tokens / (stats.prompt_tokens or 1)),
-            ("spec_accept_rate", "Accepted share of all drafted tokens.", stats.accepted_tokens / (stats.draft_tokens or 1)),
-            ("spec_accept_length", "Tokens for each verifying step.", (stats.accepted_tokens + stats.verify_steps) / (stats.verify_steps or 1)),
+            (
+                "spec_accept_rate",
+                "Accepted share of all drafted tokens.",
+                stats.accepted_tokens / (stats.draft_tokens or 1),
+            ),
+            (
+                "spec_accept_length",
+                "Tokens for each verifying step.",
+                (stats.accepted_tokens + stats.verify_steps) / (stats.verify_steps or 1),
+            ),
             ("gen_throughput", f"New tokens a second over the last {_RATE_SECONDS} seconds.", self.throughput()),
         ):
             yield self._sample(GaugeMetricFamily, f"sglang:{name}", text, value)

@@ -32,8 +32,12 @@ class UpdateBody(ContinueBody):
     weight_version: Annotated[str, Field(max_length=256)] | None = None
     abort_all_requests: bool | None = None
     keep_pause: bool | None = None
-    flush_cache: Annotated[bool, Field(description="Has no effect: the old weights' caches are always dropped.")] | None = None
-    recapture_cuda_graph: Annotated[bool, Field(description="Has no effect: graphs are always recorded again.")] | None = None
+    flush_cache: (
+        Annotated[bool, Field(description="Has no effect: the old weights' caches are always dropped.")] | None
+    ) = None
+    recapture_cuda_graph: (
+        Annotated[bool, Field(description="Has no effect: graphs are always recorded again.")] | None
+    ) = None
     load_format: Annotated[Any, only("auto", "safetensors", "gguf")] = None
     is_async: Annotated[Any, only(False)] = None
     token_step: Annotated[Any, only(0)] = None
@@ -61,7 +65,9 @@ class WeightRoutes:
             self._service.worker.update_weights(update)
             waiting = await asyncio.wrap_future(update.done)
         except Error as error:
-            response = json_response({"success": False, "message": f"{error}. The old weights still serve.", "num_paused_requests": 0})
+            response = json_response(
+                {"success": False, "message": f"{error}. The old weights still serve.", "num_paused_requests": 0}
+            )
             response.status_code = HTTPStatus.BAD_REQUEST
             return response
         self._service.model_path = body.model_path

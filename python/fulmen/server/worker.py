@@ -154,7 +154,9 @@ class Worker:
             if (problem := self.weights_problem()) is not None:
                 self.fail_all(problem, HTTPStatus.SERVICE_UNAVAILABLE)
         self._take_orders()
-        while self._updates and (self.is_paused or self._updates[0].aborts or not any(map(_has_begun, self._jobs.values()))):
+        while self._updates and (
+            self.is_paused or self._updates[0].aborts or not any(map(_has_begun, self._jobs.values()))
+        ):
             self._update_weights(self._updates.pop(0))
         self._feed_batches()
         if self._running and not self.is_paused:
@@ -168,13 +170,19 @@ class Worker:
             self.engine.update_weights(update.folder, update.version)
         except (Error, MemoryError) as error:
             self.engine.check_ranks()
-            return update.done.set_exception(error if isinstance(error, Error) else Error("there is no memory for them"))
+            return update.done.set_exception(
+                error if isinstance(error, Error) else Error("there is no memory for them")
+            )
         self.settings = self.engine.settings
         # The replies to one request all come from one version.
-        mixed = {job for job in self._jobs.values() if any(each.output_ids or each.finished for each in job.generations)}
+        mixed = {
+            job for job in self._jobs.values() if any(each.output_ids or each.finished for each in job.generations)
+        }
         ended = {generation for generation in running if generation.finished}
         self._publish(ended)
-        self._abort([each for each, job in self._jobs.items() if job in mixed or (update.aborts and each in running)], _UPDATED)
+        self._abort(
+            [each for each, job in self._jobs.items() if job in mixed or (update.aborts and each in running)], _UPDATED
+        )
         if update.keeps_pause:
             self._pause = self._pause or "in_place"
         log.info("the weights are now those of %a, as version %a", str(update.folder), self.settings["weight_version"])

@@ -81,14 +81,18 @@ def scores(tensors: Mapping[str, Tensor], sample: Activations, rows: Tensor) -> 
     """score[t, s] = sum over heads of w[t] * relu(q[t] . k[s]), with all three linear in attention's own."""
 
     def project(name: str, x: Tensor) -> Tensor:
-        return torch.nn.functional.linear(x.flatten(1).float(), tensors[f"{name}.weight"].float(), tensors[f"{name}.bias"])
+        return torch.nn.functional.linear(
+            x.flatten(1).float(), tensors[f"{name}.weight"].float(), tensors[f"{name}.bias"]
+        )
 
     keys, queries = project("wk", sample.keys[: int(rows.max()) + 1]), sample.queries[rows]
     dots = project("wq", queries).view(len(rows), -1, keys.shape[1]) @ keys.T
     return torch.bmm(project("weights_proj", queries)[:, None] / math.sqrt(keys.shape[1]), dots.relu_())[:, 0]
 
 
-def _first_maps(samples: Sequence[Activations], shape: Shape, device: torch.device, rng: torch.Generator) -> dict[str, _StandardisedLinear]:
+def _first_maps(
+    samples: Sequence[Activations], shape: Shape, device: torch.device, rng: torch.Generator
+) -> dict[str, _StandardisedLinear]:
     """Each index head starts as the key's map, applied to some of attention's heads."""
     queries = torch.cat([each.queries[1 :: len(samples)] for each in samples]).to(device, torch.float32)
     keys = torch.cat([each.keys[1 :: len(samples)] for each in samples]).to(device, torch.float32)

@@ -44,7 +44,9 @@ def _probes(layer: Any) -> Tensor:
 
 
 @torch.no_grad()
-def walk_layers(folder: Path, samples: Sequence[Sequence[int]], device: torch.device, dtype: torch.dtype) -> Iterator[Layer]:
+def walk_layers(
+    folder: Path, samples: Sequence[Sequence[int]], device: torch.device, dtype: torch.dtype
+) -> Iterator[Layer]:
     """Each is valid until the next is asked for."""
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     transformers.AttentionInterface.register("fulmen_training", _attend)

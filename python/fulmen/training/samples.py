@@ -12,7 +12,17 @@ from fulmen.tokenizer import Tokenizer
 _TOKENS_FOR_A_FACT = 250
 _SYLLABLES = [first + last for first in "bdfgklmnprstvz" for last in ("a", "e", "i", "o", "u", "an", "or", "el")]
 _OWNERS = ("the baker", "our neighbour", "the old mill", "the second team", "my aunt", "the library", "the night shift")
-_TRAITS = ("motto", "code word", "serial number", "nickname", "colour", "home town", "best score", "supplier", "partner")
+_TRAITS = (
+    "motto",
+    "code word",
+    "serial number",
+    "nickname",
+    "colour",
+    "home town",
+    "best score",
+    "supplier",
+    "partner",
+)
 # How a fact opens, and the question that it answers.
 _FORMS = (
     ("The {trait} of {owner} is", "What is the {trait} of {owner}?"),
@@ -46,7 +56,9 @@ def _fact(tokenizer: Tokenizer, words: Sequence[str], rng: random.Random) -> tup
 
 
 def _with_facts(tokenizer: Tokenizer, document: list[int], context: int, rng: random.Random) -> Sample:
-    words = sorted({word for word in tokenizer.decode(document).split() if word.isalpha() and len(word) > 3}) or ["word"]
+    words = sorted({word for word in tokenizer.decode(document).split() if word.isalpha() and len(word) > 3}) or [
+        "word"
+    ]
     insertions: list[tuple[float, list[int], int]] = []
     room = context - len(opening := tokenizer.encode(""))
     for _ in range(max(context // _TOKENS_FOR_A_FACT, 1)):

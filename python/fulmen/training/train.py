@@ -61,7 +61,9 @@ class _Judge:
 
 
 def _mass(attention: Sequence[Tensor], selections: Sequence[Tensor]) -> float:
-    return statistics.fmean(float((each * mask).sum(-1).mean()) for each, mask in zip(attention, selections, strict=True))
+    return statistics.fmean(
+        float((each * mask).sum(-1).mean()) for each, mask in zip(attention, selections, strict=True)
+    )
 
 
 def _positions(like: Tensor) -> Tensor:
@@ -87,7 +89,9 @@ def train(
             advance(recipe.steps)
         else:
             rng = torch.Generator().manual_seed(hash((recipe.seed, number)))
-            own = train_layer(layer.samples[:used], layer.importance, recipe.shape, recipe.steps, rng, lambda: advance(1))
+            own = train_layer(
+                layer.samples[:used], layer.importance, recipe.shape, recipe.steps, rng, lambda: advance(1)
+            )
             if not all(tensor.isfinite().all() for tensor in own.values()):
                 raise Error(f"layer {number} did not train to finite numbers; check the model, or use --precision fp32")
             progress.add(own | {"probes": layer.probes})
