@@ -9,7 +9,7 @@ namespace {
 
 /// Shorter calls are repeated, so that neither the clock nor a probe's aftermath shows.
 constexpr double kLeastSeconds = 2e-3;
-constexpr std::size_t kLeastRounds = 3;
+constexpr std::size_t kLeastRounds = 5;
 
 double seconds_of(FunctionRef<void()> action) {
   const auto start = std::chrono::steady_clock::now();
@@ -80,17 +80,17 @@ Measurement measure_workload(Context& context, const Workload& workload, double 
   std::vector<double> bandwidth_shares;
   for (double spent = 0; spent < seconds || times.size() < kLeastRounds;) {
     spent += seconds_of([&] {
-      peaks.push_back(operations_per_second(context, probe));
+      peaks.push_back(workload.peak_scale * operations_per_second(context, probe));
       bandwidths.push_back(bytes_per_second(context, workload.memory));
       times.push_back(mean_seconds(workload.run));
     });
-    peak_shares.push_back(workload.operations / times.back() / peaks.back());
+    peak_shares.push_back(workload.issued * workload.operations / times.back() / peaks.back());
     bandwidth_shares.push_back(workload.bytes / times.back() / bandwidths.back());
   }
   const double time = median(times);
   return {.milliseconds = time * 1e3 / static_cast<double>(workload.calls),
           .gops = workload.operations / time / 1e9,
-          .peak_instruction = std::string(probe.instruction),
+          .peak_instruction = std::string(probe.instruction) + workload.peak_note,
           .peak_is_integer = probe.arithmetic == Arithmetic::int8,
           .peak_gops = median(peaks) / 1e9,
           .share_of_peak = median(peak_shares),

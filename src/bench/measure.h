@@ -23,6 +23,9 @@ struct Workload {
   double bytes;                              ///< how much of that the kernel must read
   Arithmetic arithmetic = Arithmetic::bf16;  ///< whose peak is its limit; float32's where that is higher
   int64_t calls = 1;                         ///< that one run makes
+  double peak_scale = 1;                     ///< the work that one of its instructions does, over one of the probe's
+  const char* peak_note = "";                ///< the reason for that, which follows the instruction's name
+  double issued = 1;                         ///< the share of the operations that it does not skip
 };
 
 /// Medians over the rounds. A share is the median of each round's own ratio.
@@ -39,7 +42,7 @@ struct Measurement {
   int64_t rounds = 0;
 };
 
-/// Runs at least three rounds, and about `seconds`.
+/// Runs at least five rounds, and about `seconds`.
 Measurement measure_workload(Context& context, const Workload& workload, double seconds);
 
 /// The median, over interleaved rounds, of `action`'s time over `baseline`'s.

@@ -102,6 +102,31 @@ void check_case(const SelectCase& shape, Layout layout) {
               kMostBenchElements / shape.dim / (layout == Layout::ragged ? shape.rows : 1));
 }
 
+/// The most that the instruction which a screen issues could do.
+struct Ceiling {
+  Arithmetic arithmetic = Arithmetic::fp32;
+  double scale = 1;
+  const char* note = "";
+};
+
+/// x86's 16-bit products issue as often as its 8-bit ones, with half as many terms. Winograd's inner product gets two
+/// terms from each multiplication.
+Ceiling ceiling_of(std::string_view isa, const SelectCase& shape) {
+  constexpr int64_t kWidestInt8 = 128;  // wider keys have several scales
+  constexpr Ceiling kBytes = {.arithmetic = Arithmetic::int8};
+  constexpr Ceiling kWords = {.arithmetic = Arithmetic::int8, .scale = 0.5, .note = ", halved for 16-bit products"};
+  constexpr Ceiling kPairedBytes = {
+      .arithmetic = Arithmetic::int8, .scale = 2, .note = ", doubled for Winograd's inner product"};
+  constexpr Ceiling kPairedWords = {.arithmetic = Arithmetic::int8,
+                                    .note = ", halved for 16-bit products and doubled for Winograd's"};
+  const bool is_paired = isa == "avx512bf16";
+  if (shape.dtype == KeyDtype::fp32 || (shape.dtype == KeyDtype::int8 && shape.dim > kWidestInt8)) return {};
+  if (shape.dtype == KeyDtype::int8) return isa == "avx2" ? kWords : kBytes;
+  if (shape.dtype == KeyDtype::mxfp4) return is_paired ? kPairedBytes : kBytes;
+  if (shape.dtype == KeyDtype::bf16 || !isa.starts_with("avx")) return {.arithmetic = Arithmetic::bf16};
+  return is_paired ? kPairedWords : kWords;
+}
+
 }  // namespace
 
 SelectMeasurement bench_select(Context& context, const SelectCase& shape, double seconds) {
@@ -137,14 +162,20 @@ SelectMeasurement bench_select(Context& context, const SelectCase& shape, double
   const SelectStats stats = select(context, params);
   const auto run = [&] { select(context, params); };
   const double scores = std::accumulate(requests.lengths.begin(), requests.lengths.end(), 0.0);
+  double skipped = 0;  // a row with no choice to make is not scored
+  for (const int32_t length : requests.lengths) {
+    if (ceil_div(length, std::max<int64_t>(shape.block_size, 1)) <= shape.k) skipped += length;
+  }
+  const Ceiling ceiling = ceiling_of(context.kernels().isa, shape);
   const Pages& pages = cache.view().pages;
   const Workload workload = {.run = run,
                              .operations = 2 * scores * static_cast<double>(shape.heads * shape.dim),
                              .memory = {pages.data, static_cast<std::size_t>(pages.count * pages.stride)},
                              .bytes = static_cast<double>(pages.count * pages.stride),
-                             .arithmetic = shape.dtype == KeyDtype::mxfp4 || shape.dtype == KeyDtype::int8
-                                               ? Arithmetic::int8
-                                               : Arithmetic::bf16};
+                             .arithmetic = ceiling.arithmetic,
+                             .peak_scale = ceiling.scale,
+                             .peak_note = ceiling.note,
+                             .issued = 1 - skipped / scores};
   SelectMeasurement result = {measure_workload(context, workload, seconds)};
   result.scratch_bytes_per_thread = context.scratch_bytes() / context.threads();
   result.top_k_share = 1 - time_ratio([&] { select(context, best_only); }, run, seconds / 2);

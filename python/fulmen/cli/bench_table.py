@@ -66,4 +66,6 @@ def print_tables(cpu: str, results: list[dict[str, Any]]) -> None:
         console.print(line)
     console.print("Medians of interleaved rounds. The read rate is that of a bare loop over the kernel's own data.")
     if results[0]["kernel"] == "select":
-        console.print("Scratch is per thread. mxfp4 and int8 have the int8 peak; fp8 and nvfp4 can pass 100% in int16.")
+        console.print(
+            "Scratch is per thread. A row that sees no more than k keys is not scored, and adds to no share of peak."
+        )
