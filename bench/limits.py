@@ -20,8 +20,13 @@ from bench.process import MIB, Cost, isolated, measure
 from fulmen.cli.demo import TINY_MODEL
 from fulmen.textfile import read_text
 
+# A refusal must not work through its input: one second is for starting Python, and one for reading up to the limit.
 MOST_SECONDS = 2.0  # beyond a template's own 5
-MOST_GROWTH = 15.0  # at ten times the size, a linear job gives 10 and a quadratic one 100
+# No job may be worse than n log n. From the smallest usual size that is 10 * log(1000) / log(100), and less for others.
+MOST_GROWTH = 15.0
+# The indexer scores each new token against every earlier one. A reply's time must still be nearer to linear (10) than
+# to quadratic (100), so below their geometric mean of 31.6.
+MOST_REPLY_GROWTH = 30.0
 Job = Callable[[], object]
 
 
@@ -110,7 +115,7 @@ USUAL_SIZES: dict[Callable[[Path, int], Job], int] = {
     saved_reply: 2_000,
     turns: 100,
 }
-PARTLY_QUADRATIC = {tokens, streamed_tokens}  # each new token is scored against every earlier one
+PARTLY_QUADRATIC = {tokens, streamed_tokens}
 
 
 def cost(prepare: Callable[[Path, int], Job], size: int) -> Cost:
@@ -143,7 +148,7 @@ def time_growth() -> list[str]:
         print(
             f"| {name} | {size:,} | {seconds:.3f} | {more_seconds:.3f} | {memory / MIB:.1f} | {more_memory / MIB:.1f} |"
         )
-        most_seconds = MOST_GROWTH * (2 if prepare in PARTLY_QUADRATIC else 1) * max(seconds, 0.01)
+        most_seconds = (MOST_REPLY_GROWTH if prepare in PARTLY_QUADRATIC else MOST_GROWTH) * max(seconds, 0.01)
         if more_seconds > most_seconds or more_memory > MOST_GROWTH * max(memory, MIB):
             misses.append(name)
     return misses

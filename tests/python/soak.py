@@ -29,7 +29,11 @@ MANNERS = ["whole"] * 3 + ["stream"] * 2 + ["batch", "openai", "chat", "slow", "
 GREEDY_MANNERS = ["scoring", "raw", "silent", "oversized", "endless"]
 POOL = {"page_size": 8, "max_total_tokens": 1280, "chunked_prefill_size": 128, "context_length": 1024}
 LIMITS = {"reply_memory_bytes": "4MiB", "capture_memory_bytes": "128KiB", "max_connections": 200}
+# Pools and heaps fill during the first quarter. From the second to the last, a full run makes some 20,000 calls, so 3%
+# of a 100 MiB server is 160 bytes a call, which is less than any record of a request that could leak.
 MOST_GROWTH = 0.03
+# A slower leak shows as a rise in every quarter. Python takes memory in arenas of this many MiB, so less is no trend.
+ARENA_MIB = 1
 OVERSIZED = [b'{"input_ids": [%b1]}' % (b"1," * 2**21), b'{"text": "%b"}' % (b"ab " * 2**20)]
 
 
@@ -274,7 +278,8 @@ def main():
     print(", ".join(f"{name} {count:,}" for name, count in done.items()))
     quarters = [statistics.median(resident[len(resident) * i // 4 : len(resident) * (i + 1) // 4]) for i in range(4)]
     print(f"resident MiB by quarter: {', '.join(f'{size:.1f}' for size in quarters)}; at most {max(files)} open files")
-    if quarters[3] > (1 + MOST_GROWTH) * quarters[1] or max(files) > 3 * arguments.clients + 32:
+    rises_steadily = quarters[1] < quarters[2] < quarters[3] and quarters[3] - quarters[1] > ARENA_MIB
+    if rises_steadily or quarters[3] > (1 + MOST_GROWTH) * quarters[1] or max(files) > 3 * arguments.clients + 32:
         sys.exit("the server keeps growing")
     print("Every reply was as when alone, and nothing leaked.")
 
