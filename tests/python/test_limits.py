@@ -1,4 +1,4 @@
-"""Input past a limit is refused by name, within a memory cap. `make bench-limits` times the same commands."""
+"""Input past a limit is refused by name, within a memory cap. `make bench NAME=limits` times the same commands."""
 
 import pytest
 from support import GLM, all_pages_free, greedy, load, refused, repeatable
