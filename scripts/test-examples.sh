@@ -55,21 +55,21 @@ cat >manual.c <<END
 #include <stdio.h>
 #include <stdlib.h>
 static int omp_get_thread_num(void) { return 0; } /* without -fopenmp the loop is serial */
-$(block c 2 c-api.md | sed '/^$/,$d')
+$(block c 2 kernels.md | sed '/^$/,$d')
 int main(void) {
   fulmen_context* context;
   float scores[] = {5, 9, 7, 9, 6};
   int32_t selected[3];
-  $(block c 2 c-api.md | sed '1,/^$/d')
-  $(block c 1 c-api.md)
+  $(block c 2 kernels.md | sed '1,/^$/d')
+  $(block c 1 kernels.md)
   printf("%d %d %d\n", selected[0], selected[1], selected[2]);
 }
 END
 # shellcheck disable=SC2046,SC2086
 ${CC:-cc} manual.c $(pkg-config --cflags --libs fulmen) -Wl,-rpath,"$libdir" -o manual
-expect "the C of docs/c-api.md" "$(./manual)" "1 2 3"
+expect "the C of docs/kernels.md" "$(./manual)" "1 2 3"
 
-for page in c-api.md development.md; do
+for page in kernels.md development.md; do
   mkdir "$page"
   ln -s "$checkout" "$page/fulmen"
   {

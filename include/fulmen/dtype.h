@@ -5,7 +5,7 @@
 
 namespace fulmen {
 
-/// How the indexer stores a key. docs/kernels.md gives the bytes.
+/// How the indexer stores a key. docs/formats.md gives the bytes.
 enum class KeyDtype : std::uint8_t { fp32, bf16, fp8, mxfp4, nvfp4, fp8_unscaled, int8 };
 
 /// How the attention cache stores a row.

@@ -1,4 +1,4 @@
-/* fulmen's kernels behind a C ABI, for C99 and later on 64-bit machines. docs/c-api.md is the manual.
+/* fulmen's kernels behind a C ABI, for C99 and later on 64-bit machines. docs/kernels.md is the manual.
  *
  * - The caller owns all memory: caches, inputs, outputs and scratch. No call keeps a pointer to any of it.
  * - Only creating a context, a failure and the "reference" path allocate. No exception leaves the library.
@@ -84,7 +84,7 @@ FULMEN_API const char* fulmen_context_isa(const fulmen_context* context);
 FULMEN_API fulmen_status fulmen_context_set_stream(fulmen_context* context, void* stream);
 
 /* ---- Caches ----
- * A cache is a pool of equal pages. Slot s is row s % page_size of page s / page_size. docs/kernels.md gives the bytes.
+ * A cache is a pool of equal pages. Slot s is row s % page_size of page s / page_size. docs/formats.md gives the bytes.
  */
 
 enum {

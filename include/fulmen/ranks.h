@@ -9,7 +9,7 @@ namespace fulmen {
 class Link;
 class Transport;
 
-/// This process's place among those of an MPI job, which run one engine together. See docs/distributed.md.
+/// This process's place among those of an MPI job, which run one engine together. See docs/engine.md.
 /// When the job fails, each process has 2.5 seconds to close its Ranks, and is ended after that.
 class Ranks {
  public:

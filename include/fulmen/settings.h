@@ -24,7 +24,7 @@ struct AttentionConfig {
   [[nodiscard]] std::string deprecation() const;
 };
 
-/// Speculative decoding, under vLLM's names. It changes no result; see docs/speculation.md.
+/// Speculative decoding, under vLLM's names. It changes no result; see docs/engine.md.
 struct SpeculativeConfig {
   std::string method;  ///< ngram, mtp or draft_model; if empty, it follows from the other fields
   std::optional<std::int64_t> num_speculative_tokens;

@@ -1,6 +1,6 @@
 #pragma once
 
-// What each token selected, and the experts it was routed to, stored losslessly. See docs/trace-format.md.
+// What each token selected, and the experts it was routed to, stored losslessly. See docs/formats.md.
 // A row is named by its position in the request: row t belongs to token t.
 
 #include <cstdint>

@@ -111,7 +111,7 @@ def top_k(
     skip: Sequence[str] = (),
     rerun: _Path | None = None,
 ) -> Report:
-    """Checks `function(scores, k, lengths)`, which returns positions [rows, k]. docs/check.md has the options."""
+    """Checks `function(scores, k, lengths)`, which returns positions [rows, k]. See `fulmen check --help`."""
     call = _adapt(function, device, leave_out=() if takes_lengths else ("lengths",))
     return _check(call, None, precision, nan, exact, takes_lengths, (k, None, None), runs, seed, skip, rerun)
 

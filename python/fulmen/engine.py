@@ -138,7 +138,7 @@ class Engine:
 
     @property
     def rank(self) -> int:
-        """In a pipeline, rank 0 takes the requests and the others `follow`. See docs/distributed.md."""
+        """In a pipeline, rank 0 takes the requests and the others `follow`. See docs/engine.md."""
         return 0 if self.ranks is None else self.ranks.rank
 
     def follow(self) -> None:

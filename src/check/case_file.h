@@ -1,6 +1,6 @@
 #pragma once
 
-// A case as a safetensors file, which any framework can open. docs/check.md lists its tensors.
+// A case as a safetensors file, which any framework can open. docs/formats.md lists its tensors.
 
 #include <filesystem>
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// The hard inputs that a user's function is given. docs/check.md says what each is for.
+// The hard inputs that a user's function is given. docs/kernels.md says what each is for.
 
 #include "check/case.h"
 

@@ -8,7 +8,7 @@
 
 namespace fulmen {
 
-/// What `fulmen train-indexer` writes for a Llama or Qwen model, read whole. docs/indexer.md has the format.
+/// What `fulmen train-indexer` writes for a Llama or Qwen model, read whole. docs/formats.md has the format.
 struct TrainedIndexer {
   /// output = weight * input + bias
   struct Map {

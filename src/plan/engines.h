@@ -1,6 +1,6 @@
 #pragma once
 
-// What each engine does differently. docs/memory.md lists the figures and where they come from.
+// What each engine does differently. docs/memory.md says what has been checked.
 
 #include <array>
 #include <string>

@@ -93,7 +93,7 @@ void expect_sum(float actual, const float* input, const double* weights, int64_t
     sum += term;
     size += std::abs(term);
   }
-  // A tensor core loses up to 160 * 2^-23 of this in 128 terms, which docs/cuda.md derives.
+  // A tensor core loses up to 160 * 2^-23 of this in 128 terms, as docs/architecture.md says.
   expect(std::abs(actual - sum) <= size * 170 * 0x1p-23, what, " is ", actual, ", not ", sum);
 }
 

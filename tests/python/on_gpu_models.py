@@ -27,7 +27,7 @@ def card(request):
 
 
 def derived_inputs(queries, keys):
-    """As docs/derived-indexer.md defines them, from [heads, rows, 64] and [KV heads, tokens, 64]."""
+    """As src/model/derived_indexer.h defines them, from [heads, rows, 64] and [KV heads, tokens, 64]."""
     heads, share = len(queries), len(queries) // len(keys)
     index_keys, index_queries = torch.zeros(TOKENS, 224), torch.zeros(ROWS, heads, 224)
     index_keys[:, :193] = torch.cat([*keys, torch.full((TOKENS, 1), 16.0)], dim=1)

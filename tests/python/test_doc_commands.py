@@ -8,25 +8,19 @@ import shutil
 import subprocess
 import sys
 from contextlib import ExitStack
-from pathlib import Path
 
 import pytest
 from published import CONFIGS
-from support import GLM, copy_model, greedy, load
+from support import GLM, copy_model
 from test_docs import PAGES, ROOT, blocks
-
-import fulmen
 
 # Why a command is not run here.
 ELSEWHERE = {
-    r"make |cmake |export PKG|cc |c\+\+ |\./|build/|\.venv/": "the make targets of CI do the same",
+    r"make |source |cmake |export PKG|cc |build/|\.venv/": "the make targets of CI do the same",
     r"mpirun |srun ": "it names a cluster's hosts; test_pipeline.py runs ranks on this one",
     r"(?!fulmen plan).*--device cuda": "it needs a GPU",
 }
-TINY = ["HuggingFaceTB/SmolLM2-135M-Instruct", "path/to/DeepSeek-V3.2", "path/to/model", "M"]
-PUBLISHED = {"deepseek-ai/DeepSeek-V3.2": "V3.2", "zai-org/GLM-5": "GLM-5", "MODEL": "V4-Flash"}
 SHORTER = {"fulmen bench": " --seconds 0.05 --keys 4096", "fulmen compare": " --tokens 1100 --dtypes fp8"}
-LICENCE = "/usr/share/common-licenses/GPL-3"
 
 
 def commands(page):
@@ -37,19 +31,14 @@ def commands(page):
 
 @pytest.fixture
 def folder(tmp_path):
-    for name in TINY:
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        copy_model(GLM, tmp_path / name)
-    for name, model in PUBLISHED.items():
-        (tmp_path / name).mkdir(parents=True)
-        (tmp_path / name / "config.json").write_text(json.dumps(CONFIGS[model]))
-    for name in ("long.txt", "book.txt"):
-        (tmp_path / name).write_text("The contract was signed by the harbour master. " * 30)
+    small, large = tmp_path / "HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path / "deepseek-ai/DeepSeek-V3.2"
+    small.parent.mkdir()
+    copy_model(GLM, small)
+    large.mkdir(parents=True)
+    (large / "config.json").write_text(json.dumps(CONFIGS["V3.2"]))
+    (tmp_path / "LICENSE").write_text("The contract was signed by the harbour master. " * 30)
     (tmp_path / "settings.yaml").write_text(*blocks(ROOT / "docs" / "settings.md", "yaml"))
     (tmp_path / "my_engine.py").write_text("from fulmen import top_k")
-    reply = load(GLM).generate("Hello", greedy(4), return_indexer_topk=True)
-    (tmp_path / "reply.json").write_text(json.dumps(reply))
-    fulmen.Trace.from_reply(reply).save(tmp_path / "run.trace")
     return tmp_path
 
 
@@ -62,7 +51,7 @@ def test_shell_examples_run(page, folder):
         for line in commands(page):
             line += "".join(flags for start, flags in SHORTER.items() if line.startswith(start))
             command = re.sub("^fulmen", f"exec {shlex.quote(sys.executable)} -m fulmen", line)
-            command = command if Path(LICENCE).exists() else command.replace(LICENCE, "long.txt")
+            command = command.replace(" --indexer bundled", "")  # the stand-in has an indexer of its own
             if line.startswith("fulmen serve"):
                 server = servers.enter_context(subprocess.Popen(command + " --port 0", **options))
                 servers.callback(server.terminate)

@@ -165,7 +165,7 @@ def test_only_a_pipeline_plans_buffers_and_only_rank_0_keeps_captures():
 
 @needs_mpi
 def test_the_manuals_example_runs_and_outlives_a_forked_child():
-    (example,) = blocks(ROOT / "docs" / "distributed.md", "py")
+    (example,) = blocks(ROOT / "docs" / "engine.md", "py")
     first, rest = example.replace("size=4", "size=2").split("\n", 1)
     child = "if os.fork() == 0: sys.exit(0)\nassert os.wait()[1] == 0"
     code = f"import os, sys, fulmen\nmodel = {str(GLM)!r}\n{first}\n{child}\n{rest}\nprint('ended')"

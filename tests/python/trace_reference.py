@@ -1,4 +1,4 @@
-"""A trace reader written from docs/trace-format.md. It shares nothing with fulmen."""
+"""A trace reader written from docs/formats.md. It shares nothing with fulmen."""
 
 import bisect
 import io

@@ -107,7 +107,7 @@ def _structure(rules: Rules, node: Any) -> str:
             return rules.rule(f"({one} {more}){'' if node.get('at_least_one') else '?'}")
         case "triggered_tags":
             return _triggered(rules, node, part("tags", list), part("triggers", list))
-    raise Error(f"{rules.field} has a part of the type {kind!r:.80}, which is not supported; see docs/agents.md")
+    raise Error(f"{rules.field} has a part of the type {kind!r:.80}, which is not supported; see docs/server.md")
 
 
 def _tag(rules: Rules, tag: Any, written: int = 0) -> str:

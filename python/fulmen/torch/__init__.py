@@ -1,4 +1,4 @@
-"""fulmen for PyTorch. See docs/pytorch.md, docs/cuda.md and docs/transformers.md."""
+"""fulmen for PyTorch. See docs/pytorch.md and docs/cuda.md."""
 
 from fulmen.torch import cuda
 from fulmen.torch.flash_mla import FlashMLASchedMeta, flash_mla_sparse_fwd, flash_mla_with_kvcache, get_mla_metadata

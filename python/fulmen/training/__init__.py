@@ -1,1 +1,1 @@
-"""Trains an indexer for a Llama or Qwen model, on PyTorch. docs/indexer.md has the method."""
+"""Trains an indexer for a Llama or Qwen model, on PyTorch. docs/models.md has the method."""

@@ -1,6 +1,6 @@
 #pragma once
 
-// Puts a query into a screen's type, and bounds the error that this leaves. docs/kernels.md derives the bound.
+// Puts a query into a screen's type, and bounds the error that this leaves. docs/architecture.md has the bound.
 
 namespace fulmen::FULMEN_PATH {
 

@@ -1,7 +1,7 @@
 #pragma once
 
 // What the host passes to the indexer's kernels. A pass is two of them: a screen gives some rows' fast scores with a
-// bound on their error, and SelectTopK turns those into the exact selection. docs/cuda.md derives the bounds.
+// bound on their error, and SelectTopK turns those into the exact selection. docs/architecture.md has the bounds.
 
 #include "kernels/cuda/arguments.h"
 
