@@ -26,9 +26,7 @@ BENCHMARKS = {
     "layer": Benchmark("each part of one full-size DeepSeek V3.2 layer", "scripts/bench-layer.sh", ("googletest",)),
     "engine": Benchmark("the demo model beside llama.cpp", "bench.engine_peers", ("gguf",)),
     "sparse": Benchmark("a trained indexer's speed against dense attention", "bench.sparse_speed", ("plot",)),
-    "quality": Benchmark(
-        "what sparse attention and quantised weights cost in quality", "bench.demo_quality", ("test",)
-    ),
+    "quality": Benchmark("what sparse attention and quantised weights cost in quality", "bench.demo_quality"),
     "speculation": Benchmark("decode with and without speculation", "bench.speculation"),
     "prefixes": Benchmark("restoring a saved prefix against computing it again", "bench.saved_prefixes"),
     "grammar": Benchmark("what structured output costs decode", "bench.grammar_cost"),

@@ -16,7 +16,7 @@ import numpy as np
 
 import fulmen
 from bench.random_model import write_model
-from fulmen.cli.demo import INDEX_TOPK, MODEL, python_reference
+from fulmen.cli.demo import MODEL, python_reference
 
 PREFIX = 4096
 
@@ -57,7 +57,7 @@ def main() -> None:
         layer = fulmen.Engine(folder, enable_return_indexer_topk=True)
         ids = np.random.default_rng(0).integers(0, 1024, PREFIX + 128).tolist()
         worst = measure("V3.2 layer, prefill", layer, ids, 128, 1, rounds)
-    demo = fulmen.Engine(MODEL, index_topk=INDEX_TOPK, enable_return_indexer_topk=True)
+    demo = fulmen.Engine(MODEL, indexer="bundled", enable_return_indexer_topk=True)
     ids = demo.encode(python_reference())
     measure("demo, prefill", demo, ids, 256, 1, rounds)
     demo.flush_cache()

@@ -21,7 +21,7 @@ from typing import NamedTuple
 import fulmen
 from bench.peer.turns import median_ratio, positive, take_turns
 from fulmen import _core
-from fulmen.cli.demo import INDEX_TOPK, MODEL
+from fulmen.cli.demo import MODEL
 from fulmen.hub import resolve_model
 
 DENSE = "fulmen dense"
@@ -52,10 +52,7 @@ def fulmen_contestants(folder: Path, tokens: int, arguments: argparse.Namespace)
     load = partial(fulmen.Engine, folder, dtype=arguments.dtype, threads=arguments.threads, disable_radix_cache=True)
     engines = {DENSE: load()} if "dense" in arguments.only else {}
     if "sparse" in arguments.only:
-        for k in arguments.index_topk or [INDEX_TOPK]:
-            for dtype in arguments.indexer_kv_dtype or ["auto"]:
-                engine = load(index_topk=k, attention_config={"indexer_kv_dtype": dtype})
-                engines[f"fulmen sparse {k}, {engine.info.indexer_kv_dtype}"] = engine
+        engines["fulmen sparse"] = load(indexer="bundled")
     contestants: Contestants = {}
     for name, engine in engines.items():
         if (needed := tokens + arguments.new_tokens + 1) > engine.info.context_length:
@@ -137,8 +134,6 @@ def main() -> None:
     parser.add_argument("--dtype", default="auto", help="of activations")
     parser.add_argument("--rounds", type=positive, default=5)
     parser.add_argument("--threads", type=positive, default=2)
-    parser.add_argument("--index-topk", type=positive, nargs="+", action="extend", help=f"default: {INDEX_TOPK}")
-    parser.add_argument("--indexer-kv-dtype", nargs="+", action="extend", help="each runs with each --index-topk")
     parser.add_argument(
         "--llama-bench",
         default="llama-bench",

@@ -49,7 +49,7 @@ def cases() -> Iterator[tuple[str, Rows, int | None]]:
 
 def demo_rows(k: int) -> Rows:
     """The run of `fulmen demo`: its document, its question and the answer."""
-    engine = Engine(demo.MODEL, index_topk=k, enable_return_indexer_topk=True)
+    engine = Engine(demo.MODEL, indexer="bundled", index_topk=k, enable_return_indexer_topk=True)
     question = f"{demo.python_reference()}\n\nAnswer in one sentence, using the document above. {demo.QUESTION}"
     prompt = engine.chat_template.render([{"role": "user", "content": question}])
     reply = engine.generate(

@@ -27,7 +27,7 @@ class PartTimer final : public Executor {
     select_ = *real().select;
     select_.round_head = tagged<Part::select, &KernelSet::select, &SelectOps::round_head>;
     select_.admit = tagged<Part::select, &KernelSet::select, &SelectOps::admit>;
-    model_.attend = tagged<Part::attention, &KernelSet::model, &ModelOps::attend>;
+    model_.attend.block = attend<&ModelOps::attend>;
     model_.matmul = [](const MatmulTask& task) {
       real().model->matmul(task);
       count(Part::weights, task);
@@ -36,8 +36,8 @@ class PartTimer final : public Executor {
       real().model->matmul_transposed(task);
       count(Part::absorb, task);
     };
-    if (model_.attend_bf16 != nullptr) {
-      model_.attend_bf16 = tagged<Part::attention, &KernelSet::model, &ModelOps::attend_bf16>;
+    if (model_.attend_bf16.block != nullptr) {
+      model_.attend_bf16.block = attend<&ModelOps::attend_bf16>;
       model_.matmul_bf16 = counted<Part::weights, &ModelOps::matmul_bf16>;
       model_.matmul_transposed_bf16 = counted<Part::absorb, &ModelOps::matmul_transposed_bf16>;
     }
@@ -72,6 +72,12 @@ class PartTimer final : public Executor {
   static auto tagged(Arguments... arguments) -> decltype((real().*Table->*Kernel)(arguments...)) {
     if (part.load(std::memory_order_relaxed) != Tag) part = Tag;
     return (real().*Table->*Kernel)(arguments...);
+  }
+
+  template <auto Ops>
+  static void attend(AttentionState& state, const KvBlock& block, const KvBlock& next) {
+    if (part.load(std::memory_order_relaxed) != Part::attention) part = Part::attention;
+    (real().model->*Ops).block(state, block, next);
   }
 
   template <Part Tag, auto Kernel>

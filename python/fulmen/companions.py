@@ -12,6 +12,7 @@ from fulmen.hub import Model
 from fulmen.settings import Settings, apply_source
 from fulmen.tokenizer import Tokenizer, has_tokenizer
 
+DENSE_FAMILIES = ("llama", "qwen2", "qwen3")  # these take an indexer from a file
 BUNDLED_INDEXER = Path(__file__).with_name("indexers") / "smollm2-135m-instruct.safetensors"
 
 

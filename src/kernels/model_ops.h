@@ -56,6 +56,25 @@ struct KvBlock {
   std::array<const std::byte*, kAttentionKeys> scales;  ///< for a dtype that keeps them outside the row
 };
 
+inline constexpr int kGatheredKeys = 512;
+/// How many rows ahead the kernel prefetches.
+inline constexpr int kGatheredAhead = 16;
+
+/// Selected rows of a bf16 cache.
+struct GatheredRows {
+  int count;
+  int64_t key_to_value;  ///< in bytes
+  /// The last is repeated kGatheredAhead + 3 times.
+  std::array<const std::byte*, kGatheredKeys + kGatheredAhead + 3> keys;
+};
+
+struct AttentionOps {
+  /// Folds a block of rows into the state, and meanwhile prefetches the next block, which may be empty.
+  void (*block)(AttentionState& state, const KvBlock& block, const KvBlock& next) = nullptr;
+  /// The same for a few queries that see all the rows, or null. Keys and values are multiples of kNarrowAttentionStep.
+  void (*gathered)(AttentionState& state, const GatheredRows& rows) = nullptr;
+};
+
 /// Floats of scratch that a matrix task needs.
 inline constexpr int64_t kMatmulScratch = 70 * 1024;
 
@@ -78,8 +97,7 @@ struct MatmulTask {
 };
 
 struct ModelOps {
-  /// Folds a block of rows into the state, and meanwhile prefetches the next block, which may be empty.
-  void (*attend)(AttentionState& state, const KvBlock& block, const KvBlock& next);
+  AttentionOps attend;
   /// output[r, i] = sum over c of input[r, c] * weights[first + i, c]
   void (*matmul)(const MatmulTask& task);
   /// output[r, c] = sum over i of input[r, i] * weights[first + i, c]
@@ -90,14 +108,14 @@ struct ModelOps {
   /// does not take.
   bool (*matmul_int8)(const MatmulTask& task) = nullptr;
   /// The first three with bf16 products, or null where those are no faster. The cache is not fp32.
-  void (*attend_bf16)(AttentionState& state, const KvBlock& block, const KvBlock& next) = nullptr;
+  AttentionOps attend_bf16 = {};
   decltype(matmul_int8) matmul_bf16 = nullptr;
   decltype(matmul_int8) matmul_transposed_bf16 = nullptr;
 
   [[nodiscard]] constexpr ModelOps with_int8(decltype(matmul_int8) product) const {
     return {attend, matmul, matmul_transposed, swiglu, product};
   }
-  [[nodiscard]] constexpr ModelOps with_bf16(decltype(attend_bf16) attention, decltype(matmul_bf16) product,
+  [[nodiscard]] constexpr ModelOps with_bf16(AttentionOps attention, decltype(matmul_bf16) product,
                                              decltype(matmul_bf16) transposed) const {
     return {attend, matmul, matmul_transposed, swiglu, matmul_int8, attention, product, transposed};
   }

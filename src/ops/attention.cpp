@@ -52,10 +52,13 @@ int32_t visible_entries(const AttentionParams& params, int64_t row) {
 void check_selections(const AttentionParams& params) {
   for (int64_t row = 0; params.selected != nullptr && row < params.rows; ++row) {
     const int32_t* entries = selection_of(params, row, 0);
-    int32_t largest = -1;
-    for (int64_t i = 0; i < params.groups * params.k; ++i) largest = std::max(largest, entries[i]);
-    if (largest >= visible_entries(params, row)) {
-      fail("attention: row ", row, " selects entry ", largest, ", but its length is ", params.lengths[row]);
+    const int32_t* end = entries + params.groups * params.k;
+    const int32_t last = visible_entries(params, row) - 1;
+    int32_t beyond = 0;  // unlike a running maximum, this is quick in any CPU's baseline vectors
+    for (const int32_t* entry = entries; entry != end; ++entry) beyond |= *entry > last ? -1 : 0;
+    if (beyond != 0) {
+      fail("attention: row ", row, " selects entry ", *std::max_element(entries, end), ", but its length is ",
+           params.lengths[row]);
     }
   }
 }
@@ -67,7 +70,10 @@ bool attends_to_all(const AttentionParams& params, int64_t row) {
   bool all = units <= params.k;
   for (int64_t group = 0; all && group < params.groups; ++group) {
     const int32_t* entries = selection_of(params, row, group);
-    for (int64_t i = 0; all && i < params.k; ++i) all = entries[i] == (i < units ? i : -1);
+    int32_t differs = 0;
+    for (int32_t i = 0; i < units; ++i) differs |= entries[i] ^ i;
+    for (int64_t i = units; i < params.k; ++i) differs |= ~entries[i];
+    all = differs == 0;
   }
   return all;
 }
@@ -75,8 +81,17 @@ bool attends_to_all(const AttentionParams& params, int64_t row) {
 bool runs_in_bf16(const ModelOps& ops, const AttentionParams& params) {
   const KvDtype dtype = params.cache.dtype;
   const int64_t rope_dim = dtype == KvDtype::fp8_ds_mla || dtype == KvDtype::fp8_ds_v4 ? params.cache.rope_dim : 0;
-  return params.allow_bf16 && ops.attend_bf16 != nullptr && dtype != KvDtype::fp32 &&
+  return params.allow_bf16 && ops.attend_bf16.block != nullptr && dtype != KvDtype::fp32 &&
          (params.layout.key_dim | params.layout.value_dim | rope_dim) % kNarrowAttentionStep == 0;
+}
+
+/// With more heads to a key, transposing it pays.
+constexpr int64_t kMostGatheringHeads = 8;
+
+bool can_gather(const AttentionParams& params) {
+  const KvLayout& layout = params.layout;
+  return params.cache.dtype == KvDtype::bf16 && params.heads / layout.kv_heads <= kMostGatheringHeads &&
+         layout.key_dim == layout.value_dim && layout.key_dim % kNarrowAttentionStep == 0;
 }
 
 class Attention {
@@ -172,6 +187,12 @@ class Attention {
     const int64_t kv_head = task.first_head / group_heads_;
     KvWalk walk(params_, task.first_row, kv_head, *std::max_element(lengths, lengths + task.rows),
                 task.dense ? nullptr : selection_of(params_, task.first_row, kv_head % params_.groups));
+    const AttentionOps& ops = bf16_ ? context_.kernels().model->attend_bf16 : context_.kernels().model->attend;
+    if (!task.dense && ops.gathered != nullptr && can_gather(params_)) {
+      GatheredRows rows;  // NOLINT(*-member-init): the walk fills it
+      while (walk.fill(rows)) ops.gathered(state, rows);
+      return;
+    }
     std::array<KvBlock, 2> blocks = {};
     KvBlock* block = blocks.data();
     KvBlock* next = block + 1;
@@ -182,8 +203,7 @@ class Attention {
         const int64_t visible = task.dense ? std::clamp<int64_t>(lengths[row] - done, 0, block->count) : block->count;
         std::fill_n(state.visible + row * task.heads, task.heads, static_cast<int32_t>(visible));
       }
-      const ModelOps& ops = *context_.kernels().model;
-      (bf16_ ? ops.attend_bf16 : ops.attend)(state, *block, *next);
+      ops.block(state, *block, *next);
     }
   }
 

@@ -46,24 +46,40 @@ class KvWalk {
     block.count = count;
   }
 
+  /// Returns whether there were any positions left.
+  bool fill(GatheredRows& rows) {
+    std::array<int32_t, kGatheredKeys> positions;  // NOLINT(*-member-init): only the first `count` are read
+    const int count = rows.count = next_positions(positions);
+    if (count == 0) return false;
+    const RowPages pages = pages_;
+    const KeyPageLayout layout = layout_;
+    const int64_t key_offset = key_offset_;
+    for (int i = 0; i < count; ++i) rows.keys[i] = layout.values(pages.locate(positions[i])) + key_offset;
+    std::fill_n(&rows.keys[count], rows.keys.size() - kGatheredKeys, rows.keys[count - 1]);
+    rows.key_to_value = value_offset_ - key_offset_;
+    return true;
+  }
+
  private:
-  int next_positions(std::array<int32_t, kAttentionKeys>& positions) {
+  template <std::size_t Size>
+  int next_positions(std::array<int32_t, Size>& positions) {
+    constexpr int kMost = Size;
     int count = 0;
-    if (entries_end_ - entry_ >= kAttentionKeys && unit_ == 1) {
+    if (entries_end_ - entry_ >= kMost && unit_ == 1) {
       int32_t signs = 0;
-      for (int i = 0; i < kAttentionKeys; ++i) signs |= positions[i] = entry_[i];
+      for (int i = 0; i < kMost; ++i) signs |= positions[i] = entry_[i];
       if (signs >= 0) {
-        entry_ += kAttentionKeys;
-        return kAttentionKeys;
+        entry_ += kMost;
+        return kMost;
       }
     }
     if (unit_ == 1) {
-      for (; entry_ != entries_end_ && count < kAttentionKeys; ++entry_) {
+      for (; entry_ != entries_end_ && count < kMost; ++entry_) {
         positions[count] = *entry_;
         count += *entry_ >= 0 ? 1 : 0;
       }
     }
-    while (count < kAttentionKeys) {
+    while (count < kMost) {
       if (position_ < run_end_) {
         positions[count++] = static_cast<int32_t>(position_++);
       } else if (entry_ == entries_end_) {

@@ -12,6 +12,8 @@ from pathlib import Path
 
 import pytest
 from deeper_models import all_families
+from dense_models import save_dense_model
+from indexer_files import write_indexer
 from launching import FULMEN, cpu_seconds, each, is_running, mpirun, needs_mpi, rank_pids, served
 from published import items
 from serving import PATIENCE, answer, until
@@ -49,6 +51,16 @@ def test_generate_prints_one_reply_and_saves_the_same_trace(tmp_path):
     assert repeatable(json.loads(out)) == repeatable(json.loads(expected))
     assert (tmp_path / "two").read_bytes() == (tmp_path / "one").read_bytes()
     assert "rank 1 of 2: layers 3 to 4" in err
+
+
+@needs_mpi
+def test_a_trained_indexers_selection_is_shared_across_ranks(tmp_path):
+    folder = save_dense_model(tmp_path / "model", "llama", num_hidden_layers=4)
+    shutil.copy(GLM / "tokenizer.json", folder)
+    command = ["generate", "--model", folder, "--indexer", write_indexer(folder, tmp_path / "indexer", "FSSF")]
+    command += ["--threads", "1", "--json", "--logprobs", "--max-new-tokens", "8", "--prompt", "Once upon a time " * 5]
+    out, _ = mpirun("-n", 2, *FULMEN, *command, "--pp", 2)
+    assert repeatable(json.loads(out)) == repeatable(json.loads(run(*command)[0]))
 
 
 @needs_mpi

@@ -14,7 +14,8 @@ from rich.console import Console
 from fulmen._core import Error
 from fulmen.cli.arguments import add_engine_settings, add_revision, engine_settings
 from fulmen.cli.passages import Passage, PassageFinder
-from fulmen.cli.terminal import printable, run_generation
+from fulmen.cli.terminal import TimedReply, printable, run_generation
+from fulmen.companions import DENSE_FAMILIES
 from fulmen.engine import Engine
 from fulmen.hub import HubUnreachableError, resolve_model
 from fulmen.planner import plan
@@ -22,16 +23,14 @@ from fulmen.textfile import read_text
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY_MODEL = Path(__file__).parents[1] / "tiny_v32"
-INDEX_TOPK = 1024
+_DERIVED_TOPK = 1024
 QUESTION = "The debugger is extensible. Which two modules does the extension interface use?"
 _TOPICS = ("objects", "exceptions", "debugger")
 _DOCUMENT_CHARACTERS = 18_500
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--model", help=f"a folder or Hub name with a chat template (default: {MODEL}, K = {INDEX_TOPK})"
-    )
+    parser.add_argument("--model", help=f"a folder or Hub name with a chat template (default: {MODEL})")
     add_revision(parser)
     parser.add_argument("--document", metavar="FILE", help="your own text (default: part of the Python reference)")
     parser.add_argument("--question", metavar="TEXT", help="your own question")
@@ -67,12 +66,29 @@ def _find_model(name: str | None, revision: str | None, console: Console) -> str
         return TINY_MODEL
 
 
-def _load(model: str | Path, given: dict[str, Any]) -> Engine:
-    """A model with an indexer keeps its own K."""
-    of_model = {name: given.get(name) for name in ("revision", "json_model_override_args")}
-    index_topk = plan(model, **of_model)["index_topk"] or INDEX_TOPK
-    settings: dict[str, Any] = {"index_topk": index_topk, "enable_return_indexer_topk": True}
+def _load(model: str | Path, is_ours: bool, given: dict[str, Any]) -> Engine:
+    """Only a model that has no indexer, and is given none, gets a derived one."""
+    settings: dict[str, Any] = {"enable_return_indexer_topk": True}
+    of_model = {name: given.get(name) for name in ("revision", "json_model_override_args", "indexer")}
+    if is_ours:
+        settings["indexer"] = "bundled"
+    elif not plan(model, **of_model)["index_topk"]:
+        settings["index_topk"] = _DERIVED_TOPK
     return Engine(model, **settings | given)
+
+
+def _print_dense_speed(
+    console: Console, folder: Path, given: dict[str, Any], input_ids: list[int], sparse: TimedReply
+) -> None:
+    """As many tokens, with every setting that is not the indexer's."""
+    engine = Engine(folder, **{name: value for name, value in given.items() if "index" not in name})
+    sampling = {"temperature": 0, "max_new_tokens": sparse.reply["meta_info"]["completion_tokens"], "ignore_eos": True}
+    dense = run_generation(engine, echo=False, input_ids=input_ids, sampling_params=sampling)
+    console.print(f"Dense     {dense.speed()}")
+    ratios = f"{dense.prefill_seconds / sparse.prefill_seconds:.2f} times as fast as dense attention"
+    if sampling["max_new_tokens"] > 1:
+        ratios += f", and answered {dense.decode_seconds / sparse.decode_seconds:.2f} times as fast"
+    console.print(f"          In this one run, sparse attention read {ratios}.")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -84,7 +100,8 @@ def run(arguments: argparse.Namespace) -> None:
     title = arguments.document or f"the Python {platform.python_version()} reference on {', '.join(_TOPICS)}"
     question = arguments.question or QUESTION
     console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
-    engine = _load(_find_model(arguments.model, arguments.revision, console), engine_settings(arguments))
+    model, given = _find_model(arguments.model, arguments.revision, console), engine_settings(arguments)
+    engine = _load(model, model != TINY_MODEL and arguments.model in (None, MODEL), given)
     untrained = engine.folder == TINY_MODEL
 
     prompt = f"{document}\n\nAnswer in one sentence, using the document above. {question}"
@@ -100,6 +117,7 @@ def run(arguments: argparse.Namespace) -> None:
     console.print(f"Document  {printable(title)} ({len(input_ids):,} tokens with the question)")
     console.print(f"Question  {printable(question)}\n")
 
+    engine.forward(input_ids[:1])  # reads the weights from the disk, which should not count against either attention
     result = run_generation(
         engine,
         echo=True,
@@ -118,6 +136,8 @@ def run(arguments: argparse.Namespace) -> None:
         f"keys are {cached * info.indexer_bytes_per_token / 2**20:.1f} MiB"
     )
     console.print(f"Speed     {result.speed()}")
+    if info.model_type in DENSE_FAMILIES:
+        _print_dense_speed(console, engine.folder, given, input_ids, result)
     if info.index_unit != "token":
         console.print("\nPassages are shown only for indexers that select single tokens; see `fulmen trace view`.")
         return

@@ -17,6 +17,7 @@ from fulmen import _core
 from fulmen._core import Error
 from fulmen.cli.arguments import add_model, chosen_model
 from fulmen.cli.outputs import check_output, model_files
+from fulmen.companions import DENSE_FAMILIES
 from fulmen.engine import Engine
 from fulmen.hub import resolve_model
 from fulmen.settings import log
@@ -28,7 +29,6 @@ from fulmen.training.samples import Sample, make_samples
 if TYPE_CHECKING:
     from fulmen.training.train import Recipe, Trained
 
-_FAMILIES = ("llama", "qwen2", "qwen3")
 _USUAL_CONTEXT = 8192
 
 
@@ -133,7 +133,7 @@ def run(arguments: argparse.Namespace) -> None:
     texts = [read_text(name) for name in arguments.text]
 
     def check(path: Path) -> _core.EngineInfo:
-        if (info := _core.check_model_config(path, _core.EngineSettings())).model_type not in _FAMILIES:
+        if (info := _core.check_model_config(path, _core.EngineSettings())).model_type not in DENSE_FAMILIES:
             raise Error(f"{info.model_type} has an indexer of its own; train-indexer is for Llama and Qwen")
         if _core.is_gguf(path) or "quantization_config" in read_text(path / "config.json"):
             raise Error(f"{model!r} is quantised; train on the unquantised release, whose indexer serves this one too")

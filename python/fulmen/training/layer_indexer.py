@@ -122,13 +122,17 @@ def random_rows(tokens: int, shape: Shape, rng: torch.Generator) -> Tensor:
 
 def train_layer(
     samples: Sequence[Activations],
+    recalling: Sequence[Tensor],
     importance: Tensor,
     shape: Shape,
     steps: int,
     rng: torch.Generator,
     on_step: Callable[[], None],
 ) -> dict[str, Tensor]:
-    """By cross-entropy against the attention on the positions that are not forced, with each head's `importance`."""
+    """By cross-entropy against the attention on the positions that are not forced, with each head's `importance`.
+
+    Each sample's `recalling` rows are too rare to be left to chance, so a step takes all that lie among its own.
+    """
     device = importance.device
     maps = _first_maps(samples, shape, device, rng)
     matrices = [maps["wk"].weight, maps["wq"].weight]
@@ -138,7 +142,8 @@ def train_layer(
     schedules = [LambdaLR(each, lambda step: min((step + 1) / _WARM_UP, 1 - step / steps)) for each in optimisers]
     for step in range(steps):
         sample = samples[step % len(samples)].to(device)
-        rows = random_rows(len(sample.queries), shape, rng).to(device)
+        rows, rare = random_rows(len(sample.queries), shape, rng), recalling[step % len(samples)]
+        rows = torch.cat([rare[(rare >= rows.min()) & (rare <= rows.max())][: _ROWS // 2], rows])[:_ROWS].to(device)
         predicted = scores(_tensors(maps), sample, rows)
         with torch.no_grad():
             hidden = forced(rows, predicted.shape[1], shape)

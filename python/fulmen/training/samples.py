@@ -37,6 +37,11 @@ class Sample:
     ids: list[int]
     answers: list[range]  # where a fact's value is said again
 
+    @property
+    def recalling_rows(self) -> list[int]:
+        """Those that predict an answer's tokens."""
+        return [position - 1 for answer in self.answers for position in answer]
+
 
 def _name(rng: random.Random) -> str:
     return "".join(rng.choices(_SYLLABLES, k=rng.randint(2, 3))).capitalize()

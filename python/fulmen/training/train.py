@@ -78,6 +78,7 @@ def train(
     facts = (ids, held_out, recipe.shape, recipe.steps, recipe.seed, str(recipe.dtype))
     progress = Progress(out, hashlib.sha256(repr(facts).encode()).hexdigest())
     seen, unseen = (_Judge(part, len(ids[0]), recipe) for part in (range(used), range(used, len(samples))))
+    recalling = [torch.tensor(sample.recalling_rows, dtype=torch.long) for sample in samples]
     layers: list[Tensors] = []
     masses: dict[str, list[float]] = {"indexer": [], "window": [], "ceiling": []}
     seen_selection: list[Tensor] = []
@@ -90,7 +91,7 @@ def train(
         else:
             rng = torch.Generator().manual_seed(hash((recipe.seed, number)))
             own = train_layer(
-                layer.samples[:used], layer.importance, recipe.shape, recipe.steps, rng, lambda: advance(1)
+                layer.samples[:used], recalling, layer.importance, recipe.shape, recipe.steps, rng, lambda: advance(1)
             )
             if not all(tensor.isfinite().all() for tensor in own.values()):
                 raise Error(f"layer {number} did not train to finite numbers; check the model, or use --precision fp32")

@@ -26,7 +26,7 @@ const KernelSet& kernel_set() {
         return dtype == KeyDtype::bf16 ? &kScreen<Bf16Screen> : avx512::kernel_set().select->fastest_screen(dtype);
       },
       best_screen<E4m3AsPairs, Bf16AsPairs>);
-  static const ModelOps model = base.model->with_bf16(attend_bf16, matmul_bf16, matmul_transposed_bf16);
+  static const ModelOps model = base.model->with_bf16(kBf16Attention, matmul_bf16, matmul_transposed_bf16);
   static const PeakProbe probes[] = {
       base.probes[0], {"vdpbf16ps", Arithmetic::bf16, peak_loop<Bf16Screen>}, base.probes[1]};
   static const KernelSet set = {"avx512bf16", &select, &model, probes, base.read};

@@ -68,7 +68,7 @@ void swiglu(float* gate, const float* up, int64_t count) {
 }  // namespace
 
 const KernelSet& kernel_set() {
-  static constexpr ModelOps kModelOps = {attend, multiply<false>, multiply<true>, swiglu};
+  static constexpr ModelOps kModelOps = {{attend}, multiply<false>, multiply<true>, swiglu};
   static const KernelSet set = {"reference", nullptr, &kModelOps, portable::kernel_set().probes,
                                 portable::kernel_set().read};
   return set;

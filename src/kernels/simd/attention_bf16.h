@@ -2,13 +2,12 @@
 
 // One block of attention with both products in bf16. Logits, the softmax and the sums stay in float32.
 
+#include "kernels/simd/attention_gathered.h"
 #include "kernels/simd/attention_rows.h"
 #include "kernels/simd/bf16_dot.h"
-#include "kernels/simd/softmax.h"
 
 namespace fulmen::FULMEN_PATH {
 
-inline constexpr int64_t kBlockPairs = kAttentionKeys / 2;
 /// The values that one tile sums.
 inline constexpr int64_t kNarrowStrip = int64_t{kTileVectors} * kLanes;
 static_assert(kNarrowAttentionStep % kNarrowStrip == 0 && kTileVectors % 2 == 0);
@@ -70,20 +69,17 @@ struct NarrowLogitTiles {
   }
 };
 
-template <std::size_t... Index>
-FULMEN_INLINE void interleave(U16 a, U16 b, U32* pairs, std::index_sequence<Index...> /*lanes*/) {
-  pairs[0] = as<U32>(__builtin_shufflevector(a, b, (Index / 2 + Index % 2 * 2 * kLanes)...));
-  pairs[1] = as<U32>(__builtin_shufflevector(a, b, (Index / 2 + Index % 2 * 2 * kLanes + kLanes)...));
-}
-
 /// A strip of two keys' values, each element beside its like. Without `both`, the second's are zero.
 FULMEN_INLINE void pair_values(const KvBlock& block, int64_t pair, bool both, int64_t first,
                                U32 (&pairs)[kTileVectors]) {
   FULMEN_UNROLL for (int64_t v = 0; v < kTileVectors; v += 2) {
     const int64_t offset = 2 * (first + v * kLanes);
+    U16 halves[2];
     interleave(load<U16>(block.values[2 * pair] + offset),
-               both ? load<U16>(block.values[2 * pair + 1] + offset) : U16{}, pairs + v,
-               std::make_index_sequence<2 * kLanes>());
+               both ? load<U16>(block.values[2 * pair + 1] + offset) : U16{}, halves,
+               std::make_index_sequence<kVectorElements>());
+    pairs[v] = as<U32>(halves[0]);
+    pairs[v + 1] = as<U32>(halves[1]);
   }
 }
 
@@ -134,16 +130,36 @@ struct NarrowValueTiles {
   }
 };
 
+/// For attend_gathered. Where the count of keys is odd, the last is repeated with a weight of zero.
+struct NarrowProducts {
+  using Dot = Bf16Dot;
+  static constexpr int kKeysInStep = 2;
+
+  static const uint32_t* queries(const AttentionState& state) {
+    return reinterpret_cast<const uint32_t*>(state.queries);
+  }
+  FULMEN_INLINE static F32x4 scaled(F32x4 dots, const AttentionState& state) { return dots * state.logit_scale; }
+  FULMEN_INLINE static void pack_weights(float* weights, int64_t count) {
+    for (int64_t i = 0; i < count / 2; i += kLanes) {
+      store(weights + i, narrow(load<F32>(weights + 2 * i), load<F32>(weights + 2 * i + kLanes)));
+    }
+  }
+  FULMEN_INLINE static U32 read_values(const std::byte* const* rows, int64_t offset, int part) {
+    U16 halves[2];
+    interleave(load<U16>(rows[0] + offset), load<U16>(rows[1] + offset), halves,
+               std::make_index_sequence<kVectorElements>());
+    return as<U32>(halves[part]);
+  }
+  FULMEN_INLINE static void put_in_order(F32 (&/*sums*/)[2]) {}
+};
+
 inline void attend_narrow_rows(AttentionState& state, const KvBlock& block, const KvBlock& next) {
   pack_key_words</*Widen=*/false>(block, 0, int64_t{2} * state.key_dim, state.panel);
   const NarrowLogitTiles logits = {state};
   for_each_tile<kTileRows>(logits, 0, state.count);
   for (int64_t query = 0; query < state.count; ++query) {
     update_softmax(state, query);
-    float* weights = state.weights + query * kAttentionKeys;
-    FULMEN_UNROLL for (int64_t i = 0; i < kBlockPairs; i += kLanes) {
-      store(weights + i, narrow(load<F32>(weights + 2 * i), load<F32>(weights + 2 * i + kLanes)));
-    }
+    NarrowProducts::pack_weights(state.weights + query * kAttentionKeys, kAttentionKeys);
   }
   // The strips prefetch as much of each key as there is of a value.
   for (int key = 0; state.key_dim > state.value_dim && key < next.count; ++key) {
@@ -180,5 +196,7 @@ inline void attend_bf16(AttentionState& state, const KvBlock& block, const KvBlo
     default: attend_narrow_rows(state, block, next);
   }
 }
+
+inline constexpr AttentionOps kBf16Attention = {attend_bf16, attend_gathered<NarrowProducts>};
 
 }  // namespace fulmen::FULMEN_PATH

@@ -3,6 +3,7 @@
 // All the tilings, gathered into a path's tables.
 
 #include "kernels/simd/attention.h"
+#include "kernels/simd/attention_gathered.h"
 #include "kernels/simd/candidates.h"
 #include "kernels/simd/exact.h"
 #include "kernels/simd/matmul_transposed.h"
@@ -33,6 +34,6 @@ inline constexpr SelectOps kSelectOps = {round_head,
                                          largest_of,
                                          drop_below};
 
-inline constexpr ModelOps kModelOps = {attend, matmul, matmul_transposed, swiglu};
+inline constexpr ModelOps kModelOps = {{attend, attend_gathered<WidenedProducts>}, matmul, matmul_transposed, swiglu};
 
 }  // namespace fulmen::FULMEN_PATH

@@ -6,13 +6,15 @@
 
 namespace fulmen::FULMEN_PATH {
 
-/// Turns a query's logits into weights, and rescales its sums if the peak rose.
-FULMEN_INLINE void update_softmax(const AttentionState& state, int64_t query) {
-  float* weights = state.weights + query * kAttentionKeys;
-  const int visible = state.visible[query];
-  if (visible < kAttentionKeys) std::fill(weights + visible, weights + kAttentionKeys, -kInfinity);
+/// Turns a query's logits into weights, and rescales its sums if the peak rose. `padded` is whole blocks of keys.
+FULMEN_INLINE void update_softmax(const AttentionState& state, int64_t query, float* weights, int visible, int padded) {
+  if (visible < padded) std::fill(weights + visible, weights + padded, -kInfinity);
   auto largest = load<F32>(weights);
-  FULMEN_UNROLL for (int i = kLanes; i < kAttentionKeys; i += kLanes) largest = max(largest, load<F32>(weights + i));
+  for (const float* block = weights; block != weights + padded; block += kAttentionKeys) {
+    auto own = load<F32>(block);
+    FULMEN_UNROLL for (int i = kLanes; i < kAttentionKeys; i += kLanes) own = max(own, load<F32>(block + i));
+    largest = block == weights ? own : max(largest, own);
+  }
   float peak = state.peak[query];
   if (lanes_at_least(splat<F32>(peak), largest) != kAllLanes) {
     const float raised = std::max(peak, max_lane(largest));
@@ -23,12 +25,18 @@ FULMEN_INLINE void update_softmax(const AttentionState& state, int64_t query) {
     state.peak[query] = peak = raised;
   }
   F32 mass = {};
-  FULMEN_UNROLL for (int i = 0; i < kAttentionKeys; i += kLanes) {
-    const F32 weight = exponential(load<F32>(weights + i) - peak);
-    store(weights + i, weight);
-    mass += weight;
+  for (float* block = weights; block != weights + padded; block += kAttentionKeys) {
+    FULMEN_UNROLL for (int i = 0; i < kAttentionKeys; i += kLanes) {
+      const F32 weight = exponential(load<F32>(block + i) - peak);
+      store(block + i, weight);
+      mass += weight;
+    }
   }
   state.mass[query] += sum_lanes(mass);
+}
+
+FULMEN_INLINE void update_softmax(const AttentionState& state, int64_t query) {
+  update_softmax(state, query, state.weights + query * kAttentionKeys, state.visible[query], kAttentionKeys);
 }
 
 /// The end of the run of queries from `query` that see as many keys as it does. A query stops at its own last key:

@@ -25,8 +25,8 @@ const KernelSet& planted() {
     if (dtype == KeyDtype::mxfp4) std::swap(rounded[0], rounded[1]);
     return largest;
   };
-  model.attend = [](AttentionState& state, const KvBlock& block, const KvBlock& next) {
-    good().model->attend(state, block, next);
+  model.attend.block = [](AttentionState& state, const KvBlock& block, const KvBlock& next) {
+    good().model->attend.block(state, block, next);
     if (block.format.dtype == KvDtype::fp8_ds_v4) state.mass[0] *= 1.001F;
   };
   model.matmul_transposed = [](const MatmulTask& task) {

@@ -1,6 +1,7 @@
 #include "fulmen/attention.h"
 
 #include <cmath>
+#include <numeric>
 
 #include "formats/numbers.h"
 #include "oracle.h"
@@ -259,7 +260,7 @@ Problem draw_narrow_problem(int seed) {
 TEST_P(Attention, InBf16ItIsCloseAndHasTheSameBitsHoweverItIsRun) {
   Context one = make_context(1);
   Context three = make_context(3);
-  if (one.kernels().model->attend_bf16 == nullptr) GTEST_SKIP() << "this path has no bf16 products";
+  if (one.kernels().model->attend_bf16.block == nullptr) GTEST_SKIP() << "this path has no bf16 products";
   for (int seed = 0; seed < 24; ++seed) {
     SCOPED_TRACE(concat("seed ", seed));
     Problem problem = draw_narrow_problem(seed);
@@ -276,6 +277,36 @@ TEST_P(Attention, InBf16ItIsCloseAndHasTheSameBitsHoweverItIsRun) {
     const Output spoiled = Paged(problem, 64).attend(one, problem.rows());
     const std::size_t earlier = whole.values.size() / 4 * 3;
     ASSERT_TRUE(same_bits(std::span(spoiled.values).first(earlier), std::span(whole.values).first(earlier)));
+  }
+}
+
+TEST_P(Attention, AFewHeadsOverLongSelectionsMatchTheFormulaWithTheSameBits) {
+  Context one = make_context(1);
+  Context three = make_context(3);
+  for (int seed = 0; seed < 8; ++seed) {
+    SCOPED_TRACE(concat("seed ", seed));
+    Random random(seed);
+    const int dim = seed % 3 == 2 ? 128 : 64;
+    Problem p = {.dtype = KvDtype::bf16, .layout = KvLayout::grouped(seed < 3 ? 2 : 1, dim)};
+    p.heads = p.layout.kv_heads * (seed + 1);
+    p.unit = seed == 4 ? 3 : 1;
+    p.k = 700 / p.unit;
+    p.row_request = Ints(3, 0);
+    p.lengths = {random.between(1, 20), 513, 800};
+    p.caches = {random.normals(800 * p.layout.width())};
+    p.queries = random.normals(3 * p.heads * dim);
+    for (float& value : p.queries) value = from_bf16(to_bf16(value));
+    p.scale = 1 / std::sqrt(static_cast<float>(dim));
+    draw_selections(random, p);
+    if (p.unit == 1) std::iota(p.selected.end() - p.k, p.selected.end(), 100);  // a list without gaps
+    const Output expected = expected_output(p);
+    for (const bool bf16 : {false, true}) {
+      p.bf16 = bf16;
+      const Output whole = Paged(p, 64).attend(one, p.rows());
+      ASSERT_TRUE(within(whole.values, expected.values, bf16 ? 0x1p-6 : 5e-6));
+      ASSERT_TRUE(within(whole.log_sum_exp, expected.log_sum_exp, 5e-6));
+      ASSERT_TRUE(same_bits(Paged(p, 7).attend(three, 1).values, whole.values));
+    }
   }
 }
 

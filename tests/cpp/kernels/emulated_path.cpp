@@ -19,7 +19,7 @@ namespace fulmen::emulated {
 
 const KernelSet& kernel_set() {  // NOLINT(misc-use-internal-linkage): support.h declares it
   static constexpr ModelOps kModel =
-      kModelOps.with_int8(matmul_int8).with_bf16(attend_bf16, matmul_bf16, matmul_transposed_bf16);
+      kModelOps.with_int8(matmul_int8).with_bf16(kBf16Attention, matmul_bf16, matmul_transposed_bf16);
   static constexpr KernelSet kSet = {"emulated", &kSelectOps</*Integers=*/true, Bf16Screen>, &kModel, {}};
   return kSet;
 }
