@@ -90,6 +90,7 @@ fulmen_configure(fulmen_kernels)
 add_library(fulmen::kernels ALIAS fulmen_kernels)
 
 include(cmake/cuda.cmake)
+fulmen_join_folders(fulmen_kernels gpu indexer)
 include(cmake/c_api.cmake)
 
 if(FULMEN_ENGINE)
@@ -221,6 +222,9 @@ if(FULMEN_ENGINE)
     PROPERTIES COMPILE_DEFINITIONS FULMEN_VERSION="${PROJECT_VERSION}")
   fulmen_configure(fulmen_engine)
   fulmen_precompile(fulmen_engine)
+  fulmen_join_folders(fulmen_engine capture check checkpoint engine model plan settings)
+  # GCC lets only a main file give a class members of private types.
+  set_source_files_properties(src/engine/engine.cpp src/engine/hardware.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
   add_library(fulmen::engine ALIAS fulmen_engine)
   include(cmake/mpi.cmake)
 endif()

@@ -55,7 +55,10 @@ def main() -> None:
         print(f"{tokens:8}", end="")
         for phase in Rates._fields:
             dense, sparse = ([getattr(each, phase) for each in runs] for runs in results[tokens].values())
-            print(f"{statistics.median(dense):16.1f}{statistics.median(sparse):9.1f}{median_ratio(sparse, dense):7.2f}x", end="")
+            print(
+                f"{statistics.median(dense):16.1f}{statistics.median(sparse):9.1f}{median_ratio(sparse, dense):7.2f}x",
+                end="",
+            )
         print(flush=True)
     if arguments.plot:
         plot(results, arguments.model, arguments.plot)

@@ -8,6 +8,7 @@ nanobind_add_module(_core NB_SUPPRESS_WARNINGS arrays.cpp attention.cpp bench.cp
 target_link_libraries(_core PRIVATE fulmen_engine nlohmann_json::nlohmann_json)
 target_compile_definitions(_core PRIVATE FULMEN_VERSION="${PROJECT_VERSION}")
 fulmen_configure(_core)
+fulmen_join_folders(_core bindings)
 install(TARGETS _core LIBRARY DESTINATION fulmen)
 if(TARGET fulmen_mpi)
   # The extension looks for it beside itself.

@@ -14,11 +14,6 @@ namespace {
 using namespace nb::literals;
 using check::Case;
 
-template <class... Entries>
-nb::object dict_of(Entries&&... entries) {
-  return nb::handle(&PyDict_Type)(std::forward<Entries>(entries)...);
-}
-
 template <class T>
 nb::object array_of(const std::vector<T>& values, std::initializer_list<int64_t> shape) {
   const Result result(std::is_same_v<T, float> ? "float32" : "int32", shape);

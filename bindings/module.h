@@ -14,6 +14,11 @@ namespace fulmen::python {
 
 namespace nb = nanobind;
 
+template <class... Items>
+nb::dict dict_of(Items&&... items) {
+  return nb::borrow<nb::dict>(nb::handle(&PyDict_Type)(std::forward<Items>(items)...));
+}
+
 // These only tell _core.pyi what an object holds.
 template <class T>
 using Typed = nb::typed<nb::object, T>;

@@ -25,11 +25,6 @@ std::vector<int32_t> integers(std::string_view name, nb::handle object) {
   return {input.values().begin(), input.values().end()};
 }
 
-template <class... Items>
-nb::dict dict_of(Items&&... items) {
-  return nb::borrow<nb::dict>(nb::handle(&PyDict_Type)(std::forward<Items>(items)...));
-}
-
 Trace from_arrays(nb::handle selections, nb::handle experts, int64_t groups, std::string_view unit, int64_t unit_size,
                   int64_t expert_count, int64_t first_row, nb::handle token_ids, std::string settings,
                   nb::handle layer_ids) {

@@ -14,6 +14,24 @@ function(fulmen_configure target)
     -Wno-missing-field-initializers $<$<BOOL:${FULMEN_WERROR}>:-Werror>)
 endfunction()
 
+# Compiles the target's files in each of these folders as one, so that they instantiate their templates once. Private
+# names must then differ within a folder. -DCMAKE_UNITY_BUILD=OFF keeps the files apart.
+function(fulmen_join_folders target)
+  if(DEFINED CMAKE_UNITY_BUILD)
+    return()
+  endif()
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  get_target_property(sources ${target} SOURCES)
+  foreach(source IN LISTS sources)
+    cmake_path(ABSOLUTE_PATH source OUTPUT_VARIABLE path)
+    cmake_path(GET path PARENT_PATH path)
+    cmake_path(GET path FILENAME folder)
+    if(folder IN_LIST ARGN)
+      set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
+    endif()
+  endforeach()
+endfunction()
+
 # For a target of many small files, which spend two fifths of their time on these. ccache could not store the results.
 function(fulmen_precompile target)
   if(NOT CMAKE_CXX_COMPILER_LAUNCHER)

@@ -5,7 +5,7 @@ source "$(dirname "$0")/common.sh"
 clang_format() { find include src bench bindings examples tests \( -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu' \) -exec clang-format "$@" {} +; }
 
 clang_tidy() {
-  configure build/lint -DFULMEN_PYTHON=ON -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON >/dev/null || return
+  configure build/lint -DFULMEN_PYTHON=ON -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON -DCMAKE_UNITY_BUILD=OFF >/dev/null || return
   # Taken from the build, which leaves out other architectures' kernels.
   "$python" -c 'import json, os
 for unit in json.load(open("build/lint/compile_commands.json")):

@@ -34,6 +34,7 @@ if "$python" -m zipfile --list "$work"/dist/*.whl | grep -E 'libfulmen(\.|_kerne
   die "the wheel holds those files, which are for C and C++ programs"
 fi
 "$python" -m zipfile --list "$work"/dist/*.whl | grep '^fulmen/_core\.pyi ' >/dev/null || die "the wheel lacks _core.pyi"
+"$python" -m zipfile --list "$work"/dist/*.whl | grep '^fulmen/indexers/' >/dev/null || die "the wheel lacks the indexer"
 check wheel "$work"/dist/*.whl
 
 [[ ${1:-} != wheel ]] || exit 0

@@ -18,6 +18,8 @@ using std::uint8_t;
 /// Positions and page numbers are int32.
 inline constexpr int64_t kMaxIndex = std::numeric_limits<int32_t>::max();
 inline constexpr int64_t kCacheLine = 64;
+inline constexpr int64_t kMiB = int64_t{1} << 20;
+inline constexpr int64_t kGiB = int64_t{1} << 30;
 
 constexpr int64_t ceil_div(int64_t value, int64_t divisor) { return value / divisor + (value % divisor > 0 ? 1 : 0); }
 constexpr int64_t round_up(int64_t value, int64_t multiple) { return ceil_div(value, multiple) * multiple; }

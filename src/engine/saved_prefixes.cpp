@@ -19,10 +19,6 @@ bool lacks_capture(const Sequence& sequence, int64_t index) {
   return sequence.capture && sequence.capture->wants(index) && !sequence.capture->block(index);
 }
 
-int32_t last_cached_page(const CacheAllocation& place) {
-  return place.cached_pages == 0 ? kNoPage : place.pages[place.cached_pages - 1];
-}
-
 }  // namespace
 
 Digest SavedPrefixes::key(Sequence& sequence, int64_t index, Kind kind) const {
@@ -49,7 +45,7 @@ void SavedPrefixes::write(const Digest& key, CachePart part, int32_t number) {
 
 int64_t SavedPrefixes::listed_end(Sequence& sequence, const PrefixCache& cache) const {
   int64_t end = sequence.allocation.cached_pages;
-  std::optional<int32_t> page = last_cached_page(sequence.allocation);
+  std::optional<int32_t> page = sequence.allocation.last_cached_page();
   for (int64_t index = end; index < sequence.skippable_rows() / page_size(); ++index) {
     if (page) page = cache.find(*page, sequence.cache_salt(), page_tokens(sequence, index));
     const auto is_listed = [&](Kind kind) { return disk_.lists(key(sequence, index, kind)); };
@@ -68,7 +64,7 @@ std::vector<int32_t> SavedPrefixes::restore(Sequence& sequence, PrefixCache& cac
   pages.reserve(end - first);
   try {
     for (int64_t index = first; index < end; ++index) {
-      const int32_t parent = pages.empty() ? last_cached_page(sequence.allocation) : pages.back();
+      const int32_t parent = pages.empty() ? sequence.allocation.last_cached_page() : pages.back();
       const std::optional<int32_t> page = restore_page(sequence, index, parent, cache);
       if (!page) break;
       pages.push_back(*page);

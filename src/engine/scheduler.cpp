@@ -6,10 +6,6 @@
 namespace fulmen {
 namespace {
 
-int32_t last_cached_page(const CacheAllocation& place) {
-  return place.cached_pages == 0 ? kNoPage : place.pages[place.cached_pages - 1];
-}
-
 bool is_older(const Sequence* a, const Sequence* b) { return a->id < b->id; }
 bool captures(const Sequence* sequence) { return sequence->capture.has_value(); }
 
@@ -216,7 +212,7 @@ void Scheduler::advanced(Sequence& sequence) {
     const int64_t index = place.cached_pages;
     int32_t& page = place.pages[index];
     const int32_t own = std::exchange(
-        page, cache_.publish(last_cached_page(place), sequence.cache_salt(), page_tokens(sequence, index), page));
+        page, cache_.publish(place.last_cached_page(), sequence.cache_salt(), page_tokens(sequence, index), page));
     keep_state_copy(place, page != own);
     if (!sequence.capture || !sequence.capture->block(index)) continue;
     cache_.attach(page, sequence.capture->block(index));
@@ -252,7 +248,7 @@ std::vector<int32_t> Scheduler::find_cached_pages(const Sequence& sequence) cons
   const int64_t end = uses_cache(sequence) ? sequence.skippable_rows() / limits_.page_size : 0;
   std::vector<int32_t> pages;
   for (int64_t index = place.cached_pages; index < end; ++index) {
-    const std::optional<int32_t> page = cache_.find(pages.empty() ? last_cached_page(place) : pages.back(),
+    const std::optional<int32_t> page = cache_.find(pages.empty() ? place.last_cached_page() : pages.back(),
                                                     sequence.cache_salt(), page_tokens(sequence, index));
     if (!page) break;
     // A page that was computed without capture is computed again, so only requests that ask pay for it.
@@ -285,7 +281,7 @@ int64_t Scheduler::hold_cached_pages(Sequence& sequence) {
 void Scheduler::skip_cached_pages(Sequence& sequence, int64_t first) {
   CacheAllocation& place = sequence.allocation;
   const bool hit = first < place.cached_pages;
-  if (limits_.slots > 0) restore_state(place, hit ? std::optional(last_cached_page(place)) : std::nullopt);
+  if (limits_.slots > 0) restore_state(place, hit ? std::optional(place.last_cached_page()) : std::nullopt);
   if (!hit) return;
   for (int64_t index = first; sequence.capture && index < place.cached_pages; ++index) {
     const PrefixCache::Block& block = cache_.capture(place.pages[index]);

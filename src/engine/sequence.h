@@ -5,6 +5,7 @@
 
 #include "base/digest.h"
 #include "engine/capture.h"
+#include "engine/prefix_cache.h"
 #include "engine/replay.h"
 #include "engine/setup.h"
 #include "fulmen/request.h"
@@ -43,6 +44,7 @@ struct CacheAllocation {
   Draft draft;
 
   [[nodiscard]] int64_t next_row() const { return std::max(rows, scheduled_rows); }
+  [[nodiscard]] int32_t last_cached_page() const { return cached_pages == 0 ? kNoPage : pages[cached_pages - 1]; }
 };
 
 /// What one row's logits come to.

@@ -104,7 +104,7 @@ void LlamaDescription::take_indexer(const IndexerOverrides& overrides) {
     trained.refuse_model(concat("has ", layers.size(), " layers, not ", trained.layers.size()));
   for (std::size_t i = 0; i < layers.size(); ++i) {
     const TrainedIndexer::Layer& own = trained.layers[i];
-    layers[i].indexer = own.selects() ? IndexerRole::owner : IndexerRole::sharer;
+    layers[i].indexer = own.selects() ? IndexerRole::owner : own.is_dense ? IndexerRole::none : IndexerRole::sharer;
     const bool fits = own.keys.inputs == kv_heads * head_dim && own.queries.inputs == heads * head_dim &&
                       own.head_weights.inputs == own.queries.inputs;
     if ((own.selects() && !fits) || std::ssize(own.probes) > 3 * std::min(hidden_size, mlp_width))

@@ -79,14 +79,15 @@ TrainedIndexer::TrainedIndexer(const std::filesystem::path& file) : path(file.st
   heads = reader.number("index_n_heads", 1, kMaxDim);
   dim = reader.number("index_head_dim", 1, kMaxDim);
   const std::string pattern = reader.text("index_topk_pattern");
-  if (!pattern.starts_with('F') || pattern.find_first_not_of("FS") != std::string::npos)
-    fail(path, " has the index_topk_pattern '", excerpt(pattern), "', which must be F, then F or S for each layer",
-         kRemedy);
+  if (pattern.find('F') >= pattern.find('S') || pattern.find_first_not_of("FSD") != std::string::npos)
+    fail(path, " has the index_topk_pattern '", excerpt(pattern),
+         "', which must be F, S or D for each layer, with an F before any S", kRemedy);
   for (const char role : pattern) {
     const std::string module = concat("layers.", layers.size(), ".");
     Layer& layer = layers.emplace_back();
     layer.probes = reader.values<float>(reader.tensor(module + "probes", "F32", 2, 3));
-    if (role == 'S') continue;
+    layer.is_dense = role == 'D';
+    if (role != 'F') continue;
     layer.keys = reader.map(module + "wk", dim);
     layer.queries = reader.map(module + "wq", heads * dim);
     layer.head_weights = reader.map(module + "weights_proj", heads);

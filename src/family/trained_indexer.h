@@ -24,6 +24,8 @@ struct TrainedIndexer {
     Map head_weights;
     std::vector<float> probes;  ///< the start of the first row of the model's q_proj, k_proj and down_proj
 
+    bool is_dense = false;
+
     [[nodiscard]] bool selects() const { return keys.inputs > 0; }
   };
 

@@ -33,10 +33,10 @@ class RowPages {
   [[nodiscard]] Place locate(int64_t position) const {
     const int64_t size = pool_.page_size;
     // Attention comes here for every selected row, where a division would show.
-    const int64_t index =
-        (size & (size - 1)) == 0 ? position >> std::countr_zero(static_cast<uint64_t>(size)) : position / size;
+    const bool shifts = (size & (size - 1)) == 0;
+    const int64_t index = shifts ? position >> std::countr_zero(static_cast<uint64_t>(size)) : position / size;
     const int64_t page = table_ == nullptr ? index : table_[index];
-    return {pool_.data + page * pool_.stride, position - index * size};
+    return {pool_.data + page * pool_.stride, shifts ? position & (size - 1) : position - index * size};
   }
 
   /// Whether both rows find their first `length` positions in the same pages.

@@ -14,7 +14,7 @@ namespace fulmen {
 namespace {
 
 /// Rows share the packing of each panel of keys, while their packed queries still fit in L2.
-constexpr int64_t kQueryElements = 256 * 1024;
+constexpr int64_t kLogitQueryElements = 256 * 1024;
 /// Keys that outweigh packing a query once more.
 constexpr int64_t kLeastKeys = 2048;
 constexpr int64_t kTasksPerThread = 4;
@@ -74,7 +74,7 @@ class LogitRows {
 };
 
 /// Neighbouring rows that read some of the same keys.
-struct Run {
+struct RowRun {
   int64_t first_row;
   int64_t end_row;
   int64_t longest_row;
@@ -88,7 +88,7 @@ class LogitTasks {
       : inputs_(params.inputs),
         columns_(params.columns),
         out_(params),
-        block_rows_(std::clamp<int64_t>(kQueryElements / (inputs_.heads * inputs_.keys.dim), 1,
+        block_rows_(std::clamp<int64_t>(kLogitQueryElements / (inputs_.heads * inputs_.keys.dim), 1,
                                         std::min<int64_t>(PanelLogits::kMostRows, inputs_.rows))),
         blocks_(ceil_div(inputs_.rows, block_rows_)),
         parts_(threads == 1 ? 1 : ceil_div(kTasksPerThread * threads, blocks_)) {}
@@ -107,7 +107,7 @@ class LogitTasks {
     // The runs' pieces are dealt to the parts in turn, so that short runs do not all go to the first.
     int64_t dealt = 0;
     for (int64_t row = first_row; row < end_row;) {
-      const Run run = find_run(row, end_row);
+      const RowRun run = find_run(row, end_row);
       row = run.end_row;
       const int64_t piece_keys = round_up(std::max(ceil_div(run.keys.size(), parts_), kLeastKeys), kPanelKeys);
       const int64_t first = run.keys.first + (part + parts_ - dealt % parts_) % parts_ * piece_keys;
@@ -120,8 +120,8 @@ class LogitTasks {
  private:
   [[nodiscard]] RowPages pages_of(int64_t row) const { return RowPages(inputs_.keys.pages, inputs_.table, row); }
 
-  [[nodiscard]] Run find_run(int64_t first_row, int64_t end_row) const {
-    Run run = {first_row, first_row + 1, first_row, out_.visible(first_row)};
+  [[nodiscard]] RowRun find_run(int64_t first_row, int64_t end_row) const {
+    RowRun run = {first_row, first_row + 1, first_row, out_.visible(first_row)};
     for (; run.end_row < end_row; ++run.end_row) {
       const KeyRange keys = out_.visible(run.end_row);
       const KeyRange common = keys.within(run.keys);
@@ -132,7 +132,7 @@ class LogitTasks {
     return run;
   }
 
-  void score(const Run& run, KeyRange piece, PanelLogits& scorer) const {
+  void score(const RowRun& run, KeyRange piece, PanelLogits& scorer) const {
     PanelLogits::Logits logits{};
     scorer.start_rows(run.first_row);
     PanelWalk walk(inputs_.keys, pages_of(run.longest_row), piece.first, piece.end);

@@ -9,7 +9,7 @@ namespace fulmen {
 namespace {
 
 /// Rows in one call of select. Their lengths live on the stack.
-constexpr int64_t kMostRows = 4096;
+constexpr int64_t kRowsInCall = 4096;
 
 KeyCacheView keys_from(const KeyCacheView& keys, int64_t start) {
   const int64_t count = keys.pages.count * keys.pages.page_size - start;
@@ -29,10 +29,10 @@ SelectStats select_ragged(Context& context, const SelectParams& params, const in
   if (params.rows > 0 && starts == nullptr) fail("select: starts must not be null");
   check_starts("select", starts, params.rows);
   SelectStats total;
-  std::array<int32_t, kMostRows> lengths{};
+  std::array<int32_t, kRowsInCall> lengths{};
   for (int64_t first = 0, rows = 0; first < params.rows; first += rows) {
     const int32_t start = starts[first];
-    for (rows = 0; rows < std::min(kMostRows, params.rows - first) && starts[first + rows] == start; ++rows) {
+    for (rows = 0; rows < std::min(kRowsInCall, params.rows - first) && starts[first + rows] == start; ++rows) {
       lengths[rows] = std::max(params.lengths[first + rows], start) - start;
     }
     SelectParams request = params.slice({first, rows});

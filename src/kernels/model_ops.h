@@ -58,7 +58,7 @@ struct KvBlock {
 
 inline constexpr int kGatheredKeys = 512;
 /// How many rows ahead the kernel prefetches.
-inline constexpr int kGatheredAhead = 16;
+inline constexpr int kGatheredAhead = 32;
 
 /// Selected rows of a bf16 cache.
 struct GatheredRows {

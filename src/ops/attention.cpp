@@ -90,8 +90,9 @@ constexpr int64_t kMostGatheringHeads = 8;
 
 bool can_gather(const AttentionParams& params) {
   const KvLayout& layout = params.layout;
-  return params.cache.dtype == KvDtype::bf16 && params.heads / layout.kv_heads <= kMostGatheringHeads &&
-         layout.key_dim == layout.value_dim && layout.key_dim % kNarrowAttentionStep == 0;
+  return params.cache.dtype == KvDtype::bf16 && params.unit == 1 &&
+         params.heads / layout.kv_heads <= kMostGatheringHeads && layout.key_dim == layout.value_dim &&
+         layout.key_dim % kNarrowAttentionStep == 0;
 }
 
 class Attention {

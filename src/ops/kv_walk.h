@@ -46,40 +46,43 @@ class KvWalk {
     block.count = count;
   }
 
-  /// Returns whether there were any positions left.
-  bool fill(GatheredRows& rows) {
-    std::array<int32_t, kGatheredKeys> positions;  // NOLINT(*-member-init): only the first `count` are read
-    const int count = rows.count = next_positions(positions);
-    if (count == 0) return false;
+  /// For a selection of single positions. Returns whether any were left. Inlined, its loop spills.
+  [[gnu::noinline]] bool fill(GatheredRows& rows) {
     const RowPages pages = pages_;
     const KeyPageLayout layout = layout_;
     const int64_t key_offset = key_offset_;
-    for (int i = 0; i < count; ++i) rows.keys[i] = layout.values(pages.locate(positions[i])) + key_offset;
-    std::fill_n(&rows.keys[count], rows.keys.size() - kGatheredKeys, rows.keys[count - 1]);
+    const std::byte** key = rows.keys.data();
+    while (key == rows.keys.data() && entry_ != entries_end_) {
+      const std::span entries(entry_, std::min<int64_t>(entries_end_ - entry_, kGatheredKeys));
+      for (const int32_t entry : entries) {
+        if (entry >= 0) *key++ = layout.values(pages.locate(entry)) + key_offset;
+      }
+      entry_ += entries.size();
+    }
+    rows.count = static_cast<int>(key - rows.keys.data());
     rows.key_to_value = value_offset_ - key_offset_;
-    return true;
+    if (rows.count > 0) std::fill_n(key, rows.keys.size() - kGatheredKeys, key[-1]);
+    return rows.count > 0;
   }
 
  private:
-  template <std::size_t Size>
-  int next_positions(std::array<int32_t, Size>& positions) {
-    constexpr int kMost = Size;
+  int next_positions(std::array<int32_t, kAttentionKeys>& positions) {
     int count = 0;
-    if (entries_end_ - entry_ >= kMost && unit_ == 1) {
+    if (entries_end_ - entry_ >= kAttentionKeys && unit_ == 1) {
       int32_t signs = 0;
-      for (int i = 0; i < kMost; ++i) signs |= positions[i] = entry_[i];
+      for (int i = 0; i < kAttentionKeys; ++i) signs |= positions[i] = entry_[i];
       if (signs >= 0) {
-        entry_ += kMost;
-        return kMost;
+        entry_ += kAttentionKeys;
+        return kAttentionKeys;
       }
     }
     if (unit_ == 1) {
-      for (; entry_ != entries_end_ && count < kMost; ++entry_) {
+      for (; entry_ != entries_end_ && count < kAttentionKeys; ++entry_) {
         positions[count] = *entry_;
         count += *entry_ >= 0 ? 1 : 0;
       }
     }
-    while (count < kMost) {
+    while (count < kAttentionKeys) {
       if (position_ < run_end_) {
         positions[count++] = static_cast<int32_t>(position_++);
       } else if (entry_ == entries_end_) {

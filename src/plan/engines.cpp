@@ -8,8 +8,6 @@
 namespace fulmen {
 namespace {
 
-constexpr int64_t kMiB = int64_t{1} << 20;
-constexpr int64_t kGiB = int64_t{1} << 30;
 /// Stands in where no GPU is named.
 constexpr int64_t kUsualGpuMemory = 80 * kGiB;
 

@@ -7,9 +7,6 @@
 namespace fulmen {
 namespace {
 
-constexpr int64_t kMiB = int64_t{1} << 20;
-constexpr int64_t kGiB = int64_t{1} << 30;
-
 int64_t decode_graph_batch(const Resolved& run) {
   const PlanSettings& settings = run.target.settings();
   if (const auto given = settings.deployment.cuda_graph_max_bs_decode)

@@ -26,7 +26,7 @@ def write_indexer(folder, path, pattern, heads=2, dim=32, **metadata):
 
 
 def run_with_indexer(folder, path, ids):
-    """transformers' logits, and the selections as masks [layers, rows, positions]."""
+    """transformers' logits, and the selections as masks [sparse layers, rows, positions]."""
     with safetensors.safe_open(path, "pt") as file:
         metadata = file.metadata()
     k, first, window = (int(metadata[f"index_{name}"]) for name in ("topk", "keep_first", "window"))
@@ -38,17 +38,17 @@ def run_with_indexer(folder, path, ids):
             weight, bias = (tensors[f"layers.{module.layer_idx}.{name}.{part}"].double() for part in ("weight", "bias"))
             return x[0].transpose(0, 1).flatten(1).double() @ weight.T + bias
 
-        if metadata["index_topk_pattern"][module.layer_idx] == "F":
+        if (role := metadata["index_topk_pattern"][module.layer_idx]) == "F":
             index_keys, weights = project("wk", keys), project("weights_proj", queries)
             dots = project("wq", queries).view(*weights.shape, -1) @ index_keys.T
             scores = (weights[..., None] * dots.relu()).sum(1).masked_fill(age < window, torch.inf)
             scores[:, :first] = torch.inf
             best = scores.masked_fill(age < 0, -torch.inf).argsort(descending=True, stable=True)[:, :k]
             masks.append(torch.zeros_like(age, dtype=torch.bool).scatter(1, best, True) & (age >= 0))
-        else:
+        elif role == "S":
             masks.append(masks[-1])
         mixed = torch.nn.functional.scaled_dot_product_attention(
-            queries, keys, values, masks[-1], scale=scaling, enable_gqa=True
+            queries, keys, values, age >= 0 if role == "D" else masks[-1], scale=scaling, enable_gqa=True
         )
         return mixed.transpose(1, 2), None
 

@@ -123,7 +123,11 @@ def test_a_config_alone_gives_the_same_weights(tmp_path):
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
 def test_dense_models_generate_the_cpus_tokens(family, tmp_path):
     save_dense_model(tmp_path, family, head_dim=32)
-    for sparse in ({}, {"index_topk": 9}, {"indexer": write_indexer(tmp_path, tmp_path / "indexer", "FS", index_topk=9)}):
+    for sparse in (
+        {},
+        {"index_topk": 9},
+        {"indexer": write_indexer(tmp_path, tmp_path / "indexer", "FS", index_topk=9)},
+    ):
         settings = SMALL | FP32_MODE | sparse
         gpu, cpu = (fulmen.Engine(tmp_path, **settings | {"device": device}) for device in ("cuda", "cpu"))
         replies = [engine.generate(None, greedy(4), random_ids(25))["output_ids"] for engine in (gpu, cpu)]

@@ -57,7 +57,7 @@ def test_generate_prints_one_reply_and_saves_the_same_trace(tmp_path):
 def test_a_trained_indexers_selection_is_shared_across_ranks(tmp_path):
     folder = save_dense_model(tmp_path / "model", "llama", num_hidden_layers=4)
     shutil.copy(GLM / "tokenizer.json", folder)
-    command = ["generate", "--model", folder, "--indexer", write_indexer(folder, tmp_path / "indexer", "FSSF")]
+    command = ["generate", "--model", folder, "--indexer", write_indexer(folder, tmp_path / "indexer", "FDSF")]
     command += ["--threads", "1", "--json", "--logprobs", "--max-new-tokens", "8", "--prompt", "Once upon a time " * 5]
     out, _ = mpirun("-n", 2, *FULMEN, *command, "--pp", 2)
     assert repeatable(json.loads(out)) == repeatable(json.loads(run(*command)[0]))

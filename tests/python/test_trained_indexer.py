@@ -49,10 +49,12 @@ def check_against_the_oracle(folder, path, model=None):
     assert rows.shape[:2] == (len(IDS), len(masks))
 
 
-@pytest.mark.parametrize(("family", "head_dim"), [("llama", 12), ("qwen2", 16), ("qwen3", 64)])
-def test_selections_and_logits_are_the_oracles(family, head_dim, tmp_path):
-    folder = save_dense_model(tmp_path / "model", family, head_dim=head_dim, num_hidden_layers=3)
-    path = write_indexer(folder, tmp_path / "indexer", "FSF")
+@pytest.mark.parametrize(
+    ("family", "head_dim", "pattern"), [("llama", 12, "FSF"), ("qwen2", 16, "DFDS"), ("qwen3", 64, "FF")]
+)
+def test_selections_and_logits_are_the_oracles(family, head_dim, pattern, tmp_path):
+    folder = save_dense_model(tmp_path / "model", family, head_dim=head_dim, num_hidden_layers=len(pattern))
+    path = write_indexer(folder, tmp_path / "indexer", pattern)
     check_against_the_oracle(folder, path)
     check_against_the_oracle(folder, path, write_gguf(folder, tmp_path / "model.gguf"))
 
@@ -63,8 +65,8 @@ def test_a_file_of_version_1_opens(llama):
 
 @pytest.mark.parametrize("dtype", ["auto", "bf16", "fp8", "mxfp4"])
 def test_results_are_invariant_and_memory_is_as_planned(dtype, tmp_path):
-    folder = save_dense_model(tmp_path / "model", "llama", head_dim=64, num_hidden_layers=3)
-    settings = {"indexer": write_indexer(folder, tmp_path / "indexer", "FFS"), **indexer(dtype)}
+    folder = save_dense_model(tmp_path / "model", "llama", head_dim=64, num_hidden_layers=4)
+    settings = {"indexer": write_indexer(folder, tmp_path / "indexer", "DFFS"), **indexer(dtype)}
     others = {"threads": 2, "chunked_prefill_size": 7, "page_size": 5, "speculative_config": {"model": str(folder)}}
     engines = load(folder, chunked_prefill_size=100, **settings), load(folder, **settings | others)
     one, other = (each.generate(None, greedy(6), IDS, True, return_indexer_topk=True) for each in engines)
@@ -92,6 +94,7 @@ def test_other_models_and_other_files_are_refused(llama, tmp_path):
         (llama, tmp_path / "absent", "absent"),
         (llama, write_indexer(llama, tmp_path / "newer", "FF", version=2), "version 2"),
         (llama, write_indexer(llama, tmp_path / "shared", "SF"), "index_topk_pattern"),
+        (llama, write_indexer(llama, tmp_path / "dense", "DD"), "index_topk_pattern"),
         (llama, write_indexer(llama, tmp_path / "window", "FF", index_window=23), "index_window"),
     ]:
         with refused(fragment):
@@ -148,6 +151,8 @@ def test_the_command_is_seeded_and_resumes(train, llama, tmp_path, capsys, monke
     assert not (tmp_path / "resumed.partial").exists()
     assert train("other", "--seed", "1", "--share-within", "1") == 0
     assert "1 of 2 layers select" in capsys.readouterr().out
+    assert train("dense", "--dense-layers", "0", "--share-within", "1") == 0
+    assert load(llama, indexer=tmp_path / "dense").info.selecting_layers == 1
 
 
 @pytest.mark.parametrize(
@@ -157,6 +162,8 @@ def test_the_command_is_seeded_and_resumes(train, llama, tmp_path, capsys, monke
         (["--context", "513"], "the model's context is 512"),
         (["--device", "abacus"], "abacus"),
         (["--share-within", "nan"], "--share-within"),
+        (["--dense-layers", "0", "1"], "but not all"),
+        (["--dense-layers", "2"], "layers 0 to 1"),
         (["--out", ROOT / "LICENSE"], "--text"),
     ],
 )

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
+import logging
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -50,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--context", type=_within(32, 1 << 20), metavar="N", help="tokens in a sample (default: 8192, or the model's)")
     add("--samples", type=_within(2, 1 << 16), default=16, metavar="N", help="an eighth are held out (default: 16)")
     add("--steps", type=_within(1, 1 << 30), default=400, metavar="N", help="for each layer (default: 400)")
-    add("--index-heads", type=_within(1, 64), default=2, metavar="N", help="default: 2")
+    add("--index-heads", type=_within(1, 64), default=1, metavar="N", help="default: 1")
     add("--index-dim", type=int, choices=(32, 64, 96, 128), default=64, help="of each index head (default: 64)")
     add(
         "--share-within",
@@ -59,13 +61,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SHARE",
         help="a layer takes the selection before it if that loses less than this of its attention (default: 0.01)",
     )
+    add("--dense-layers", type=int, nargs="+", default=[], metavar="N", help="these, counted from 0, stay dense")
     add("--seed", type=_within(0, (1 << 63) - 1), default=0, metavar="N", help="default: 0")
     add("--device", help="as PyTorch names it (default: cuda if there is a GPU, else cpu)")
     add("--precision", choices=("bf16", "fp32"), help="of the model's forward pass (default: bf16 where it is fast)")
     add("--threads", type=_within(1, 4096), metavar="N", help="default: every core")
 
 
-def _recipe(arguments: argparse.Namespace, context: int) -> Recipe:
+def _recipe(arguments: argparse.Namespace, context: int, layers: int) -> Recipe:
     import torch
 
     from fulmen.training.layer_indexer import Shape
@@ -76,6 +79,8 @@ def _recipe(arguments: argparse.Namespace, context: int) -> Recipe:
         raise Error(f"--index-topk is {topk}, which leaves nothing to choose in samples of {context} tokens; lower it")
     if not -1 <= arguments.share_within <= 1:
         raise Error(f"--share-within is {arguments.share_within}; it must be from -1, which never shares, to 1")
+    if not (dense := frozenset(arguments.dense_layers)) < set(range(layers)):
+        raise Error(f"--dense-layers is {sorted(dense)}; it may name some of the layers 0 to {layers - 1}, but not all")
     try:
         device = torch.device(arguments.device or ("cuda" if torch.cuda.is_available() else "cpu"))
         torch.zeros(1, device=device).item()
@@ -85,23 +90,16 @@ def _recipe(arguments: argparse.Namespace, context: int) -> Recipe:
     dtype = torch.bfloat16 if arguments.precision == "bf16" or (is_fast and not arguments.precision) else torch.float32
     keep_first = min(4, topk // 8)
     shape = Shape(arguments.index_heads, arguments.index_dim, topk, keep_first, topk // 4 - keep_first)
-    return Recipe(shape, arguments.steps, arguments.seed, arguments.share_within, device, dtype)
+    return Recipe(shape, arguments.steps, arguments.seed, arguments.share_within, dense, device, dtype)
 
 
 @contextmanager
-def _progress(layers: int, steps: int) -> Iterator[Callable[[int], None]]:
-    """A bar on a terminal, and otherwise a line for each layer."""
+def _progress(steps: int) -> Iterator[Callable[[int], None]]:
+    """A bar, on a terminal."""
     from rich.progress import Progress
 
     with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
-        task = bar.add_task("Training", total=layers * steps)
-
-        def advance(count: int) -> None:
-            bar.advance(task, count)
-            if bar.disable and (done := int(bar.tasks[0].completed)) % steps == 0:
-                log.info("layer %d of %d is trained", done // steps, layers)
-
-        yield advance
+        yield partial(bar.advance, bar.add_task("Training", total=steps))
 
 
 def _print_table(
@@ -115,6 +113,7 @@ def _print_table(
         "window": (trained.mass["window"], sparse | {"index_window": shape.topk - shape.keep_first}),
     }
     table = Table("attention", "K", "attention mass kept", "perplexity", "facts recalled", box=None, pad_edge=False)
+    log.setLevel(max(log.level, logging.WARNING))  # three engines' start-up lines would bury the table
     for name, (mass, settings) in rows.items():
         engine = Engine(folder, threads=threads, max_total_tokens=len(held_out[0].ids) + 64, **settings)
         quality = measure(engine, held_out)
@@ -147,7 +146,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise Error(f"--context is {context}, but the model's context is {info.context_length}; lower it")
     samples = make_samples(Tokenizer(folder), texts, context, arguments.samples, arguments.seed)
     held_out = max(len(samples) // 8, 1)
-    recipe = _recipe(arguments, context)
+    recipe = _recipe(arguments, context, info.layers)
     log.info("training on %d samples of %d tokens, on %s", len(samples) - held_out, context, recipe.device)
 
     import torch
@@ -156,10 +155,10 @@ def run(arguments: argparse.Namespace) -> None:
     from fulmen.training.train import train
 
     torch.set_num_threads(arguments.threads or torch.get_num_threads())
-    with _progress(info.layers, recipe.steps) as advance:
+    with _progress(info.layers * recipe.steps) as advance:
         trained = train(folder, samples, held_out, recipe, out, advance)
-    save_indexer(out, model, recipe.shape, trained.layers)
+    save_indexer(out, model, recipe.shape, trained.pattern, trained.progress.layers)
     trained.progress.path.unlink()
-    owners = sum(len(layer) > 1 for layer in trained.layers)
+    owners = trained.pattern.count("F")
     print(f"Wrote {out}, in which {owners} of {info.layers} layers select. Use it with --indexer.", flush=True)
     _print_table(folder, out, trained, recipe, samples[-held_out:], arguments.threads or 0)

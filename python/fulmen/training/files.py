@@ -26,8 +26,7 @@ def _save(path: Path, layers: Sequence[Tensors], metadata: Mapping[str, object])
     write_atomically(os.fsencode(path), [data[:8], header.encode().ljust(size), data[8 + size :]])
 
 
-def save_indexer(path: Path, model: str, shape: Shape, layers: Sequence[Tensors]) -> None:
-    """A layer that has only its probes takes the selection before it."""
+def save_indexer(path: Path, model: str, shape: Shape, pattern: str, layers: Sequence[Tensors]) -> None:
     metadata = {
         "format": "fulmen-indexer",
         "version": 1,
@@ -37,9 +36,10 @@ def save_indexer(path: Path, model: str, shape: Shape, layers: Sequence[Tensors]
         "index_topk": shape.topk,
         "index_keep_first": shape.keep_first,
         "index_window": shape.window,
-        "index_topk_pattern": "".join("F" if "wk.weight" in layer else "S" for layer in layers),
+        "index_topk_pattern": pattern,
     }
-    _save(path, layers, metadata)
+    used = [each if role == "F" else {"probes": each["probes"]} for role, each in zip(pattern, layers, strict=True)]
+    _save(path, used, metadata)
 
 
 class Progress:

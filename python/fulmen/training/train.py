@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import operator
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,12 +13,14 @@ import torch
 from torch import Tensor
 
 from fulmen._core import Error
+from fulmen.settings import log
 from fulmen.training.files import Progress, Tensors
 from fulmen.training.layer_indexer import Shape, kept, random_rows, scores, train_layer
 from fulmen.training.layers import Layer, walk_layers
 from fulmen.training.samples import Sample
 
 _JUDGED_BATCHES = 8  # of rows, in the training samples and again in those held out
+_ROLES = {"F": "it selects", "S": "it shares the selection before it", "D": "it stays dense"}
 
 
 @dataclass(frozen=True)
@@ -26,13 +29,14 @@ class Recipe:
     steps: int
     seed: int
     share_within: float
+    dense_layers: frozenset[int]
     device: torch.device
     dtype: torch.dtype
 
 
 @dataclass(frozen=True)
 class Trained:
-    layers: list[Tensors]
+    pattern: str  # a letter for each layer: F selects, S shares the selection before it, and D stays dense
     mass: dict[str, float]  # of attention that is kept on the held-out samples: by "indexer", "window" and "ceiling"
     progress: Progress
 
@@ -40,13 +44,9 @@ class Trained:
 class _Judge:
     """Some rows of some samples, the same in every layer."""
 
-    def __init__(self, samples: range, tokens: int, recipe: Recipe) -> None:
-        rng = torch.Generator().manual_seed(recipe.seed)
+    def __init__(self, batches: Sequence[tuple[int, Tensor]], recipe: Recipe) -> None:
         self._recipe = recipe
-        self._batches = [
-            (samples[i % len(samples)], random_rows(tokens, recipe.shape, rng).to(recipe.device))
-            for i in range(_JUDGED_BATCHES)
-        ]
+        self._batches = [(sample, rows.to(recipe.device)) for sample, rows in batches]
 
     def attention(self, layer: Layer) -> list[Tensor]:
         device = self._recipe.device
@@ -58,6 +58,11 @@ class _Judge:
     def select_by(self, tensors: Tensors, layer: Layer) -> list[Tensor]:
         device = self._recipe.device
         return self.select([scores(tensors, layer.samples[i].to(device), rows) for i, rows in self._batches])
+
+
+def _random_batches(samples: range, tokens: int, recipe: Recipe) -> list[tuple[int, Tensor]]:
+    rng = torch.Generator().manual_seed(recipe.seed)
+    return [(samples[i % len(samples)], random_rows(tokens, recipe.shape, rng)) for i in range(_JUDGED_BATCHES)]
 
 
 def _mass(attention: Sequence[Tensor], selections: Sequence[Tensor]) -> float:
@@ -77,11 +82,14 @@ def train(
     ids, used = [sample.ids for sample in samples], len(samples) - held_out
     facts = (ids, held_out, recipe.shape, recipe.steps, recipe.seed, str(recipe.dtype))
     progress = Progress(out, hashlib.sha256(repr(facts).encode()).hexdigest())
-    seen, unseen = (_Judge(part, len(ids[0]), recipe) for part in (range(used), range(used, len(samples))))
     recalling = [torch.tensor(sample.recalling_rows, dtype=torch.long) for sample in samples]
-    layers: list[Tensors] = []
+    unseen = _Judge(_random_batches(range(used, len(samples)), len(ids[0]), recipe), recipe)
+    # A layer that fetches facts may look like its neighbour on most rows, so those rows are judged apart.
+    rare = [(i, rows) for i, rows in enumerate(recalling[:used]) if len(rows)][:_JUDGED_BATCHES]
+    judges = [_Judge(each, recipe) for each in (_random_batches(range(used), len(ids[0]), recipe), rare) if each]
+    pattern = ""
     masses: dict[str, list[float]] = {"indexer": [], "window": [], "ceiling": []}
-    seen_selection: list[Tensor] = []
+    seen_selections: list[list[Tensor]] = []
     unseen_selection: list[Tensor] = []
     for number, layer in enumerate(walk_layers(folder, ids, recipe.device, recipe.dtype)):
         if number < len(progress.layers):
@@ -97,14 +105,22 @@ def train(
                 raise Error(f"layer {number} did not train to finite numbers; check the model, or use --precision fp32")
             progress.add(own | {"probes": layer.probes})
         tensors = {name: tensor.to(recipe.device) for name, tensor in progress.layers[number].items()}
-        attention, own_selection = seen.attention(layer), seen.select_by(tensors, layer)
-        if layers and _mass(attention, own_selection) - _mass(attention, seen_selection) < recipe.share_within:
-            layers.append({"probes": layer.probes})
+        own_selections = [judge.select_by(tensors, layer) for judge in judges]
+        attentions = [judge.attention(layer) for judge in judges]
+        own_masses = list(map(_mass, attentions, own_selections))
+        losses = map(operator.sub, own_masses, map(_mass, attentions, seen_selections))
+        if number in recipe.dense_layers:
+            pattern += "D"
+        elif seen_selections and max(losses) < recipe.share_within:
+            pattern += "S"
         else:
-            layers.append(tensors)
-            seen_selection, unseen_selection = own_selection, unseen.select_by(tensors, layer)
+            pattern += "F"
+            seen_selections, unseen_selection = own_selections, unseen.select_by(tensors, layer)
+        log.info(
+            "layer %d's indexer keeps %.1f%% of its attention: %s", number, 100 * own_masses[0], _ROLES[pattern[-1]]
+        )
         attention = unseen.attention(layer)
-        masses["indexer"].append(_mass(attention, unseen_selection))
-        masses["window"].append(_mass(attention, unseen.select([_positions(each) for each in attention])))
-        masses["ceiling"].append(_mass(attention, unseen.select(attention)))
-    return Trained(layers, {name: statistics.fmean(values) for name, values in masses.items()}, progress)
+        window = unseen.select([_positions(each) for each in attention])
+        for name, selection in zip(masses, (unseen_selection, window, unseen.select(attention)), strict=True):
+            masses[name].append(1 if pattern[-1] == "D" else _mass(attention, selection))
+    return Trained(pattern, {name: statistics.fmean(values) for name, values in masses.items()}, progress)

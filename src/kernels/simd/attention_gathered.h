@@ -55,16 +55,22 @@ struct GatheredHeads {
   /// dots[h][first + k] gets the lanes of head h's dot product with keys[first + k].
   template <int Heads, int Keys>
   FULMEN_INLINE static void find_dots(F32 (&dots)[Heads][4], int first, const std::byte* const* keys, const Word* heads,
-                                      int64_t dim) {
+                                      int64_t dim, int64_t key_to_value) {
     const int64_t words = dim / 2 * Dot::kParts;
+    constexpr int64_t kStepsInLine = kCacheLine / kVectorBytes * Dot::kParts;
     F32 sums[Heads][Keys];
     clear_tile(sums);
     for (int64_t start = 0; start < dim; start += kNarrowAttentionStep) {
+      asm volatile("" : "+r"(heads));  // or GCC keeps a copy of the queries on the stack
       FULMEN_UNROLL for (int64_t step = 0; step < kNarrowAttentionStep / kVectorElements * Dot::kParts; ++step) {
         Vector held[Keys];
         FULMEN_UNROLL for (int k = 0; k < Keys; ++k) {
-          const std::byte* source = keys[first + k] + 2 * start + step / Dot::kParts * kVectorBytes;
-          held[k] = Dot::read(reinterpret_cast<const Word*>(source), step % Dot::kParts);
+          const int64_t offset = 2 * start + step / Dot::kParts * kVectorBytes;
+          // A later key into L1 and this value into L2, a line at a time since a burst stalls.
+          if (step % kStepsInLine == 0) __builtin_prefetch(keys[kGatheredAhead + first + k] + offset);
+          if (step % kStepsInLine == kStepsInLine / 2)
+            __builtin_prefetch(keys[first + k] + key_to_value + offset / kCacheLine * kCacheLine, 0, 2);
+          held[k] = Dot::read(reinterpret_cast<const Word*>(keys[first + k] + offset), step % Dot::kParts);
         }
         FULMEN_UNROLL for (int64_t h = 0; h < Heads; ++h) {
           auto query = load<Vector>(heads + h * words + start / 2 * Dot::kParts + step * kLanes);
@@ -87,14 +93,8 @@ struct GatheredHeads {
     const int64_t key_to_value = rows.key_to_value;
     for (int64_t key = 0, count = rows.count; key < count; key += 4) {
       const std::byte* const* keys = &rows.keys[key];
-      FULMEN_UNROLL for (int k = 0; k < 4; ++k) {
-        for (int64_t offset = 0; offset < 2 * dim; offset += kCacheLine) {
-          __builtin_prefetch(keys[kGatheredAhead + k] + offset);
-          __builtin_prefetch(keys[k] + key_to_value + offset, 0, 2);
-        }
-      }
       F32 dots[Heads][4];
-      FULMEN_UNROLL for (int k = 0; k < 4; k += kKeys) find_dots<Heads, kKeys>(dots, k, keys, heads, dim);
+      FULMEN_UNROLL for (int k = 0; k < 4; k += kKeys) find_dots<Heads, kKeys>(dots, k, keys, heads, dim, key_to_value);
       FULMEN_UNROLL for (int64_t h = 0; h < Heads; ++h) {
         const F32x4 sums = sum_each(dots[h][0], dots[h][1], dots[h][2], dots[h][3]);
         store(logits + h * kGatheredKeys + key, Products::scaled(sums, state));
@@ -115,12 +115,19 @@ struct GatheredHeads {
           __builtin_prefetch(keys[kGatheredAhead + k] + offset + line);
         }
       }
-      Vector held[Heads];
-      FULMEN_UNROLL for (int64_t h = 0; h < Heads; ++h) held[h] = splat<Vector>(load<Word>(weights + h * kGatheredKeys));
-      FULMEN_UNROLL for (int v = 0; v < 2 * Vectors; ++v) {
-        Vector values = Products::read_values(keys, offset + int64_t{v / 2} * kVectorBytes, v % 2);
-        hide_value(values);
-        FULMEN_UNROLL for (int h = 0; h < Heads; ++h) sums[h][v] = Dot::add(sums[h][v], values, held[h]);
+      FULMEN_UNROLL for (int64_t v = 0; v < Vectors; ++v) {
+        Vector parts[2];
+        FULMEN_UNROLL for (int part = 0; part < 2; ++part) {
+          parts[part] = Products::read_values(keys, offset + v * kVectorBytes, part);
+          hide_value(parts[part]);
+        }
+        if constexpr (!kHasManyRegisters) asm volatile("" : "+r"(weights));  // holding them all would spill a sum
+        FULMEN_UNROLL for (int64_t h = 0; h < Heads; ++h) {
+          const auto weight = splat<Vector>(load<Word>(weights + h * kGatheredKeys));
+          FULMEN_UNROLL for (int part = 0; part < 2; ++part) {
+            sums[h][2 * v + part] = Dot::add(sums[h][2 * v + part], parts[part], weight);
+          }
+        }
       }
     }
     FULMEN_UNROLL for (int64_t h = 0; h < Heads; ++h) {

@@ -289,8 +289,7 @@ TEST_P(Attention, AFewHeadsOverLongSelectionsMatchTheFormulaWithTheSameBits) {
     const int dim = seed % 3 == 2 ? 128 : 64;
     Problem p = {.dtype = KvDtype::bf16, .layout = KvLayout::grouped(seed < 3 ? 2 : 1, dim)};
     p.heads = p.layout.kv_heads * (seed + 1);
-    p.unit = seed == 4 ? 3 : 1;
-    p.k = 700 / p.unit;
+    p.k = 700;
     p.row_request = Ints(3, 0);
     p.lengths = {random.between(1, 20), 513, 800};
     p.caches = {random.normals(800 * p.layout.width())};
@@ -298,7 +297,8 @@ TEST_P(Attention, AFewHeadsOverLongSelectionsMatchTheFormulaWithTheSameBits) {
     for (float& value : p.queries) value = from_bf16(to_bf16(value));
     p.scale = 1 / std::sqrt(static_cast<float>(dim));
     draw_selections(random, p);
-    if (p.unit == 1) std::iota(p.selected.end() - p.k, p.selected.end(), 100);  // a list without gaps
+    std::iota(p.selected.end() - p.k, p.selected.end(), 100);                       // a list without gaps
+    if (seed % 2 == 0) std::reverse(p.selected.begin(), p.selected.begin() + p.k);  // one that starts with a long gap
     const Output expected = expected_output(p);
     for (const bool bf16 : {false, true}) {
       p.bf16 = bf16;
