@@ -41,7 +41,7 @@ CASES = {
     # Where drafts cannot pay.
     "hot-ngram": Case(SMALL, {"method": "ngram"}, _STORY, temperature=1.5),
     "hot-batch": Case(SMALL, {"method": "ngram"}, _STORY, temperature=0.7, requests=16),
-    "self-draft": Case(SMALL, {"model": SMALL}, _STORY, temperature=1.5),
+    "self-draft": Case(SMALL, {"method": "draft_model", "model": SMALL}, _STORY, temperature=1.5),
 }
 
 
@@ -65,7 +65,7 @@ def run(engine: fulmen.Engine, case: Case, tokens: int) -> Run:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--only", nargs="+", choices=CASES, default=CASES)
-    parser.add_argument("--new-tokens", type=positive, default=128)
+    parser.add_argument("--new-tokens", type=positive, default=64)
     parser.add_argument("--rounds", type=positive, default=5)
     parser.add_argument("--threads", type=positive, default=2)
     arguments = parser.parse_args()
@@ -81,8 +81,10 @@ def main() -> None:
             sys.exit(f"{name}: the replies differ")
         rates, stats = [[each.rate for each in runs] for runs in (fast, plain)], engines["speculating"].stats
         print(
-            f"{name:14}{statistics.median(rates[1]):15.1f}{statistics.median(rates[0]):13.1f}{median_ratio(*rates):7.2f}x"
-            f"{stats.accepted_tokens / max(stats.draft_tokens, 1):10.0%}{1 + stats.accepted_tokens / stats.verify_steps:15.2f}",
+            f"{name:14}{statistics.median(rates[1]):15.1f}{statistics.median(rates[0]):13.1f}"
+            f"{median_ratio(*rates):7.2f}x"
+            f"{stats.accepted_tokens / max(stats.draft_tokens, 1):10.0%}"
+            f"{1 + stats.accepted_tokens / stats.verify_steps:15.2f}",
             flush=True,
         )
 

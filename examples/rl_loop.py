@@ -1,4 +1,4 @@
-"""A few rounds of reinforcement learning: fulmen rolls out with capture, transformers replays and takes a gradient step,
+"""A few rounds of RL: fulmen rolls out with capture, transformers replays and takes a gradient step,
 and fulmen takes the new weights. The reward is the share of a reply that is lower-case letters.
 
 The engine's indexer is quantised and the trainer's is not. With replay, their log-probabilities agree all the same.

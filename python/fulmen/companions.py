@@ -10,7 +10,6 @@ from pathlib import Path
 from fulmen._core import Error
 from fulmen.hub import Model
 from fulmen.settings import Settings, apply_source
-from fulmen.tokenizer import Tokenizer, has_tokenizer
 
 DENSE_FAMILIES = ("llama", "qwen2", "qwen3")  # these take an indexer from a file
 BUNDLED_INDEXER = Path(__file__).with_name("indexers") / "smollm2-135m-instruct.safetensors"
@@ -38,6 +37,8 @@ def locate_companions(settings: Settings, model: Model, resolve: Callable[[str],
 
 def check_same_tokenizer(model: Path, draft: Path) -> None:
     """Another would only make every draft wrong, but nobody means that. Either may have tokens past the other's."""
+    from fulmen.tokenizer import Tokenizer, has_tokenizer  # a plan should not wait for this import
+
     if not (has_tokenizer(model) and has_tokenizer(draft)):
         return
     ours, theirs = Tokenizer(model), Tokenizer(draft)

@@ -44,4 +44,4 @@ def as_bytes(tensors: NamedTensors) -> list[tuple[str, str, list[int], Any]]:
         raise Error(
             f"weights is a {type(tensors).__name__}; give a folder, a state_dict(), or pairs of a name and a tensor"
         )
-    return [_as_bytes(*pair) for pair in pairs]  # type: ignore[misc]
+    return [_as_bytes(*pair) for pair in pairs]

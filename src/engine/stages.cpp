@@ -10,6 +10,13 @@ namespace {
 
 LayerRange layers_of(const StagePlan& stage) { return {stage.first_layer, stage.first_layer + stage.layers}; }
 
+/// A config that contradicts its weights may also ask for absurd memory, so that is found before any is taken.
+std::shared_ptr<Checkpoint> open_checked(const std::filesystem::path& folder, const Setup& setup, LayerRange layers) {
+  auto checkpoint = std::make_shared<Checkpoint>(folder, setup.packing, setup.run.model.names.renamings);
+  static_cast<void>(DryRun(setup.run, *checkpoint, layers));
+  return checkpoint;
+}
+
 }  // namespace
 
 Stages::Stages(const std::filesystem::path& folder, const Setup& setup, int rank,
@@ -17,11 +24,12 @@ Stages::Stages(const std::filesystem::path& folder, const Setup& setup, int rank
                const KernelSet& kernels)
     : setup_(setup),
       log_(std::move(log)),
+      opened_(open_checked(folder, setup, layers_of(setup.plan.stages[rank]))),
       main_(setup, setup.run, layers_of(setup.plan.stages[rank]), Context(threads, kernels), log_) {
   const DraftRun* draft = rank == 0 ? setup.run.draft.get() : nullptr;
   if (draft != nullptr) draft_.emplace(setup, draft->run, draft->layers(), Context(threads, kernels), log_);
   if (draft != nullptr && !has_draft_layer()) load_draft_model();
-  const auto checkpoint = std::make_shared<Checkpoint>(folder, setup.packing, setup.run.model.names.renamings);
+  const std::shared_ptr<Checkpoint> checkpoint = std::move(opened_);
   // Only at the start: an update is meant to move the weights.
   if (setup.run.model.trained_indexer) check_indexer_belongs(setup.run.model, *checkpoint, main_.layers(), *threads);
   use(load(checkpoint, nullptr, on_quantise));

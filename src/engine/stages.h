@@ -46,6 +46,7 @@ class Stages {
 
   const Setup& setup_;
   LogSink log_;
+  std::shared_ptr<Checkpoint> opened_;  ///< only while it is constructed
   Stage main_;
   std::optional<Stage> draft_;
 };

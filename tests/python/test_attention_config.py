@@ -103,7 +103,8 @@ def test_an_engine_warns_of_the_old_spelling_at_its_callers_line(caplog):
 
 def test_a_dtype_for_a_model_without_an_indexer_is_warned_about(llama, caplog):
     fulmen.Engine(llama)
-    fulmen.Engine(llama, index_topk=16, **indexer("mxfp4"))
     assert caplog.text == ""
+    fulmen.Engine(llama, index_topk=16, **indexer("mxfp4"))
+    assert ["will not be faster" in message for message in caplog.messages] == [True]
     fulmen.Engine(llama, **indexer("mxfp4"))
     assert "indexer_kv_dtype does nothing" in caplog.text

@@ -49,7 +49,7 @@ LINES = [
         {"kv": "fp8", "mtp": True, "tp": 2, "chunked_prefill_size": 8192},
         "--load-format",
         "--speculative-config.num_speculative_tokens --max-cudagraph-capture-size",
-        "--speculative-config.method --speculative-config.num_speculative_tokens --tensor-parallel-size",
+        "--tensor-parallel-size",
     ),
     (
         "vllm",
@@ -60,7 +60,7 @@ LINES = [
         {"kv": "fp8", "mtp": True, "tp": 16},
         "--enable-auto-tool-choice --chat-template-content-format",
         "--speculative-config.num_speculative_tokens",
-        "--tensor-parallel-size --speculative-config.method --speculative-config.num_speculative_tokens",
+        "--tensor-parallel-size",
     ),
     (
         "sglang",
@@ -77,9 +77,9 @@ LINES = [
         "--model-path M --tp-size 16 --nnodes 2 --node-rank 0 --dist-init-addr node0:5000 --mem-frac 0.85 "
         "--speculative-algorithm EAGLE --speculative-num-steps 3 --speculative-eagle-topk 1 --context-length 128k",
         {"tp": 16, "memory_fraction": 0.85, "mtp": True, "context_length": 128_000},
-        "--nnodes --node-rank --dist-init-addr",
-        "--speculative-num-steps --speculative-eagle-topk",
-        "--tp-size --nnodes --speculative-algorithm --speculative-num-steps --speculative-eagle-topk",
+        "--nnodes --node-rank --dist-init-addr --speculative-eagle-topk",
+        "--speculative-num-steps",
+        "--tp-size --nnodes",
     ),
     (
         "sglang",

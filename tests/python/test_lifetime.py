@@ -26,7 +26,7 @@ def signalled_inside_a_pass(engine, action):
     called = []
 
     def handler(_signal, frame):
-        if frame.f_code.co_name == "_step" and not called and not all_pages_free(engine):
+        if frame.f_code.co_name == "_run" and not called and not all_pages_free(engine):
             called.append(True)
             action()
 

@@ -232,9 +232,9 @@ def test_a_failed_step_fails_its_requests_and_no_later_ones(client):
 
 
 def test_a_reply_that_cannot_be_completed_fails_alone(client, monkeypatch):
-    def release(request):
+    def release(*arguments):
         monkeypatch.undo()
-        client.gate.release(request)
+        client.gate.release(*arguments)
         raise MemoryError
 
     bystander = client.stream(**ENDLESS)

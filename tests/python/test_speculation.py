@@ -169,7 +169,8 @@ def test_the_plan_is_the_allocation(folder, speculation):
         ("-sc.method ngram -sc.prompt_lookup_max 4", ("ngram", 7)),
         ("--speculative-config.num_speculative_tokens 1", ("mtp", 1)),
         (
-            "--speculative-algorithm NEXTN --speculative-num-steps 3 --speculative-eagle-topk 1 --speculative-num-draft-tokens 4",
+            "--speculative-algorithm NEXTN --speculative-num-steps 3 --speculative-eagle-topk 1 "
+            "--speculative-num-draft-tokens 4",
             ("mtp", 3),
         ),
         (f"--speculative-algorithm EAGLE --speculative-draft-model-path {V32_FP8}", ("mtp", 3)),

@@ -23,7 +23,6 @@ from support import (
     load,
     random_ids,
     refused,
-    repeatable,
 )
 
 import fulmen
@@ -67,10 +66,16 @@ def test_a_file_of_version_1_opens(llama):
 def test_results_are_invariant_and_memory_is_as_planned(dtype, tmp_path):
     folder = save_dense_model(tmp_path / "model", "llama", head_dim=64, num_hidden_layers=4)
     settings = {"indexer": write_indexer(folder, tmp_path / "indexer", "DFFS"), **indexer(dtype)}
-    others = {"threads": 2, "chunked_prefill_size": 7, "page_size": 5, "speculative_config": {"model": str(folder)}}
+    others = {
+        "threads": 2,
+        "chunked_prefill_size": 7,
+        "page_size": 5,
+        "speculative_config": {"model": str(folder), "method": "draft_model"},
+    }
     engines = load(folder, chunked_prefill_size=100, **settings), load(folder, **settings | others)
     one, other = (each.generate(None, greedy(6), IDS, True, return_indexer_topk=True) for each in engines)
-    assert repeatable(one) == repeatable(other)
+    for key in ("output_token_logprobs", "indexer_topk"):
+        assert one["meta_info"][key] == other["meta_info"][key]
     engines[0].flush_cache()
     run_a_full_step(engines[0])
 
@@ -109,8 +114,10 @@ def test_training_finds_what_the_heads_attend_to():
     importance, rows = torch.full((2,), 0.5), torch.arange(128, 256)
     tensors = train_layer(seen, [rows[:0]] * 8, importance, shape, 150, rng, lambda: None)
     attention = unseen.attention(rows, importance)
-    ours, best = ((attention * kept(x, rows, shape)).sum() for x in (scores(tensors, unseen, rows), attention))
-    assert ours > 0.95 * best  # the indexer is wide enough to hold both heads, while a window keeps a sixth
+    # An indexer of this shape can be attention's own two heads, so training must do at least as well as those.
+    own_heads = (unseen.queries[rows] @ unseen.keys[:, 0].T).relu().sum(1)
+    ours, theirs = ((attention * kept(x, rows, shape)).sum() for x in (scores(tensors, unseen, rows), own_heads))
+    assert ours >= theirs
 
 
 @pytest.fixture

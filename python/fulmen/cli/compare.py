@@ -64,9 +64,7 @@ def _reach(info: _core.EngineInfo) -> int:
 def _read_tokens(engine: Engine, text: str, count: int) -> list[int]:
     info = engine.info
     if not info.selecting_layers:
-        raise Error(
-            f"this {info.model_type} model has no indexer to compare; give it one with --indexer, or derive one with --index-topk"
-        )
+        raise Error(f"this {info.model_type} model has no indexer to compare; give it --indexer or --index-topk")
     if count < 1:
         raise Error(f"--tokens is {count}; it must be above {_reach(info):,}")
     ids = engine.tokenizer.encode(text[: count * _MOST_CHARACTERS_A_TOKEN])[:count]

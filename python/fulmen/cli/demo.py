@@ -67,13 +67,11 @@ def _find_model(name: str | None, revision: str | None, console: Console) -> str
 
 
 def _load(model: str | Path, is_ours: bool, given: dict[str, Any]) -> Engine:
-    """Only a model that has no indexer, and is given none, gets a derived one."""
+    """A model that has an indexer, or is given one, keeps it."""
     settings: dict[str, Any] = {"enable_return_indexer_topk": True}
     of_model = {name: given.get(name) for name in ("revision", "json_model_override_args", "indexer")}
-    if is_ours:
-        settings["indexer"] = "bundled"
-    elif not plan(model, **of_model)["index_topk"]:
-        settings["index_topk"] = _DERIVED_TOPK
+    if not plan(model, **of_model)["index_topk"]:
+        settings |= {"indexer": "bundled"} if is_ours else {"index_topk": _DERIVED_TOPK}
     return Engine(model, **settings | given)
 
 

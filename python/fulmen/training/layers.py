@@ -49,6 +49,7 @@ def walk_layers(
 ) -> Iterator[Layer]:
     """Each is valid until the next is asked for."""
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]  # or it reports the unused head
     transformers.AttentionInterface.register("fulmen_training", _attend)
     # In their stored dtype, the weights stay mapped from their files.
     model = transformers.AutoModel.from_pretrained(folder, dtype="auto", attn_implementation="fulmen_training")
