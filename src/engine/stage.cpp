@@ -113,6 +113,7 @@ void Stage::run(ScheduledBatch& work, ChoiceRecorder& recorder, Handover handove
     replay(pass, recorder, std::min(chunk_rows, pass.rows()), signature.value_or(nullptr));
   } else {
     pass.indexer_chunks = indexer_passes(work, chunk_rows);
+    pass.longest_context = work.batch.longest_context();
     model().forward(pass);
   }
   recorder.end(pass);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "base/sizes.h"
@@ -30,6 +31,11 @@ struct Batch {
   int64_t table_width = 0;
 
   [[nodiscard]] int64_t rows() const { return std::ssize(tokens); }
+  [[nodiscard]] int64_t longest_context() const {
+    int64_t longest = 0;
+    for (const BatchRequest& each : requests) longest = std::max(longest, each.first_position + each.rows.count);
+    return longest;
+  }
 };
 
 }  // namespace fulmen

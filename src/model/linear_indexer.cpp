@@ -57,11 +57,18 @@ void LinearIndexer::select(const Pass& pass, const Tensor& queries, const Tensor
   const Temporaries scope(pass);
   const Tensor ik = pass.temporary(spec_.dim);
   project(pass, {keys_(keys, ik)});
-  select_positions(pass, layer_, spec_, pass.inputs.of_tokens(), ik,
-                   [&](RowRange rows, const Tensor& iq, const Tensor& w) {
-                     const Tensor own = queries.slice(rows.first, rows.count);
-                     project(pass, {queries_(own, iq), head_weights_(own, w)});
-                   });
+  const CacheIndices tokens = pass.inputs.of_tokens();
+  if (pass.longest_context <= spec_.topk) {  // nothing has to be chosen
+    store_index_keys(pass, layer_, spec_, tokens, ik);
+    for (const auto [first, count] : pass.indexer_chunks) {
+      pass.backend.run(KeptPositions{tokens.lengths + first, count, 0, spec_.topk, pass.selected + first * spec_.topk});
+    }
+    return;
+  }
+  select_positions(pass, layer_, spec_, tokens, ik, [&](RowRange rows, const Tensor& iq, const Tensor& w) {
+    const Tensor own = queries.slice(rows.first, rows.count);
+    project(pass, {queries_(own, iq), head_weights_(own, w)});
+  });
 }
 
 void check_indexer_belongs(const ModelDescription& model, const Checkpoint& checkpoint, LayerRange layers,

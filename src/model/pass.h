@@ -93,6 +93,7 @@ struct Pass {
   StepInputs inputs;
   StepInputs host_inputs;                ///< to fill, and then upload
   std::vector<RowRange> indexer_chunks;  ///< rows outside them get their selection from the observer
+  int64_t longest_context = kMaxIndex;   ///< a bound on its rows' lengths; a recording must serve any
   Tensor residual;                       ///< what each layer hands to the next
   Tensor hidden;                         ///< each sublayer's input, and after the last layer the head's
   int32_t* selected;                     ///< [rows, groups, index_topk], from the latest layer that owns an indexer

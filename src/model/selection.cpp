@@ -11,12 +11,16 @@ SelectParams select_shape(const IndexerSpec& spec, KeyDtype dtype) {
           .keep_last = spec.keep_last};
 }
 
+void store_index_keys(const Pass& pass, int64_t layer, const IndexerSpec& spec, const CacheIndices& indices,
+                      const Tensor& keys) {
+  if (pass.precision.hadamard) pass.backend.run(Hadamard{keys, spec.dim});
+  pass.backend.store_keys(pass.cache.keys(layer), indices.slots, keys.data, {.distinct_slots = true});
+}
+
 void select_positions(const Pass& pass, int64_t layer, const IndexerSpec& spec, const CacheIndices& indices,
                       const Tensor& keys, IndexQueries make_queries) {
+  store_index_keys(pass, layer, spec, indices, keys);
   Backend& backend = pass.backend;
-  if (pass.precision.hadamard) backend.run(Hadamard{keys, spec.dim});
-  backend.store_keys(pass.cache.keys(layer), indices.slots, keys.data, {.distinct_slots = true});
-
   SelectParams step = select_shape(spec, pass.cache.keys(layer).dtype);
   step.lengths = indices.lengths;
   step.rows = pass.rows();

@@ -76,7 +76,7 @@ def test_a_draft_layers_logits_follow_vllms_formulas(family, changes, tmp_path):
 
 def test_a_draft_models_logits_are_its_own_whatever_its_pages_held_before():
     engine = load(GLM, page_size=2, max_total_tokens=32, **drafting("draft_model", 2, model=M3))
-    alone = load(M3)
+    alone = load(M3, quantization="int8")
     for seed in (0, 1, 0):
         tokens, drafts = draft_logits(engine, random_ids(9) + random_ids(9, seed), 8)
         guesses = []

@@ -72,7 +72,7 @@ def test_results_are_invariant_and_memory_is_as_planned(dtype, tmp_path):
         "page_size": 5,
         "speculative_config": {"model": str(folder), "method": "draft_model"},
     }
-    engines = load(folder, chunked_prefill_size=100, **settings), load(folder, **settings | others)
+    engines = load(folder, chunked_prefill_size=301, **settings), load(folder, **settings | others)
     one, other = (each.generate(None, greedy(6), IDS, True, return_indexer_topk=True) for each in engines)
     for key in ("output_token_logprobs", "indexer_topk"):
         assert one["meta_info"][key] == other["meta_info"][key]

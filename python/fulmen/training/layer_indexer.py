@@ -13,6 +13,7 @@ from torch.optim.lr_scheduler import LambdaLR
 _ROWS = 128  # in a step
 _ROW_SPAN = 1024  # they lie this close together, so that few of the keys are hidden from any
 _WARM_UP = 20
+_LIFT = 6  # in the units of a logit; more would cost quantised keys their precision
 
 
 @dataclass(frozen=True)
@@ -120,6 +121,17 @@ def random_rows(tokens: int, shape: Shape, rng: torch.Generator) -> Tensor:
     return min(max(first, shape.topk), tokens - span) + torch.randint(span, (_ROWS,), generator=rng)
 
 
+def _lifted(tensors: dict[str, Tensor], samples: Sequence[Activations]) -> dict[str, Tensor]:
+    """ReLU makes a lone head's lowest scores tie at zero, which loses their order and slows top-k. Adding one vector to
+    every key raises all of a row's scores alike, so this finds the shortest that raises most rows by _LIFT."""
+    inputs = torch.cat([each.queries[1 :: len(samples)] for each in samples]).flatten(1)
+    queries = inputs.to(tensors["wq.bias"]) @ tensors["wq.weight"].float().T + tensors["wq.bias"]
+    moments, dim = queries.T @ queries / len(queries), queries.shape[1]
+    ridge = 0.1 * moments.trace() / dim * torch.eye(dim, device=queries.device)
+    lift = torch.linalg.solve(moments + ridge, queries.mean(0) * _LIFT * math.sqrt(dim))
+    return tensors | {"wk.bias": tensors["wk.bias"] + lift}
+
+
 def train_layer(
     samples: Sequence[Activations],
     recalling: Sequence[Tensor],
@@ -156,4 +168,5 @@ def train_layer(
             optimiser.zero_grad()
             schedule.step()
         on_step()
-    return {name: tensor.detach() for name, tensor in _tensors(maps).items()}
+    tensors = {name: tensor.detach() for name, tensor in _tensors(maps).items()}
+    return _lifted(tensors, samples) if shape.heads == 1 else tensors

@@ -57,7 +57,8 @@ struct PanelScoring {
 
   template <int Heads>
   [[gnu::noinline]] void tile(int64_t head) {  // inlined, it spills
-    constexpr int kVectors = kSumsBlocks<Type> ? 2 : (Type::kInteger ? kTileVectors : kFloatVectors<Heads>);
+    constexpr bool kKeepsWidth = Type::kInteger && (kPairsSteps<Type> || Heads > 2);
+    constexpr int kVectors = kSumsBlocks<Type> ? 2 : (kKeepsWidth ? kTileVectors : kFloatVectors<Heads>);
     constexpr int64_t kKeys = int64_t{kVectors} * kLanes;
     uint64_t used = 0;
     FULMEN_UNROLL for (int h = 0; h < Heads; ++h) used |= query.used_spans[head + h];
