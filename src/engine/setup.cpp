@@ -17,7 +17,7 @@ namespace fs = std::filesystem;
 
 constexpr int64_t kSavedPrefixBytes = int64_t{16} << 30;
 
-const EngineSettings& checked(const EngineSettings& settings) {
+EngineSettings checked(EngineSettings settings) {
   if (settings.prefix_cache_dir.empty()) {
     if (settings.prefix_cache_dir_bytes)
       fail("prefix_cache_dir_bytes has no effect without prefix_cache_dir; set that too");

@@ -55,7 +55,7 @@ DryRun Stages::try_draft_layer(Checkpoint& checkpoint) const {
   return {draft.run, checkpoint, draft.layers(), draft.lent};
 }
 
-Stages::Loaded Stages::load(std::shared_ptr<Checkpoint> checkpoint, const Shards* base,
+Stages::Loaded Stages::load(const std::shared_ptr<Checkpoint>& checkpoint, const Shards* base,
                             const LoadProgress& on_quantise) {
   const Resolved& run = setup_.run;
   const DryRun dry_run(run, *checkpoint, main_.layers());

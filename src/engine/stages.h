@@ -40,7 +40,7 @@ class Stages {
  private:
   [[nodiscard]] bool has_draft_layer() const { return draft_ && draft_->resolved().model.is_draft; }
   /// A `base` has lent the checkpoint tensors that it may not need.
-  Loaded load(std::shared_ptr<Checkpoint> checkpoint, const Shards* base, const LoadProgress& on_quantise);
+  Loaded load(const std::shared_ptr<Checkpoint>& checkpoint, const Shards* base, const LoadProgress& on_quantise);
   [[nodiscard]] DryRun try_draft_layer(Checkpoint& checkpoint) const;
   void load_draft_model();
 

@@ -43,13 +43,13 @@ std::vector<DtypeChoice> compare_dtypes(const ConfiguredModel& configured, PlanS
 
 }  // namespace
 
-MemoryPlan plan_memory(const std::filesystem::path& path, const PlanSettings& given) {
-  const ConfiguredModel configured(path, given.engine);
-  PlanSettings settings = given;
-  const SpeculativeConfig& drafts = given.engine.speculative_config;
-  const bool is_theirs = asks_for_speculation(drafts) && !Target(given, *configured.description).is_ours();
-  settings.deployment.mtp |= is_theirs && asks_for_draft_layers(drafts);
-  MemoryPlan plan = make_plan(Resolved(configured, settings), settings, CheckHost::unless_budgeted);
+MemoryPlan plan_memory(const std::filesystem::path& path, const PlanSettings& settings) {
+  const ConfiguredModel configured(path, settings.engine);
+  const SpeculativeConfig& drafts = settings.engine.speculative_config;
+  const bool is_theirs = asks_for_speculation(drafts) && !Target(settings, *configured.description).is_ours();
+  PlanSettings planned = settings;
+  planned.deployment.mtp |= is_theirs && asks_for_draft_layers(drafts);
+  MemoryPlan plan = make_plan(Resolved(configured, planned), planned, CheckHost::unless_budgeted);
   if (is_theirs) {
     plan.notes.emplace_back(
         "the plan is inexact: of another engine's speculation it counts only the model's own draft layers");

@@ -44,7 +44,8 @@ double speedup(DraftPolicy& policy, const World& world, int steps) {
                             policy.worth_drafting(chance * requests, world.requests);
          ++length) {
       ++guesses;
-      if (!policy.worth_verifying(chance *= policy.odds(14))) break;
+      chance *= policy.odds(14);
+      if (!policy.worth_verifying(chance)) break;
     }
     const double drafting = noisy(static_cast<double>(guesses) * world.drafter_cost);
     policy.observe_drafting(guesses, drafting);

@@ -18,6 +18,7 @@ void PrintTo(const Drafting& drafting, std::ostream* out) {
 
 std::vector<float> chosen_logprobs(const Output& output) {
   std::vector<float> values;
+  values.reserve(output.output_logprobs.size());
   for (const PositionLogprobs& position : output.output_logprobs) values.push_back(position.chosen.logprob);
   return values;
 }
