@@ -55,7 +55,7 @@ MemoryPlan plan_memory(const std::filesystem::path& path, const PlanSettings& se
         "the plan is inexact: of another engine's speculation it counts only the model's own draft layers");
     if (plan.capacity) plan.capacity->exact = false;
   }
-  plan.choices = compare_dtypes(configured, settings, plan);
+  plan.choices = compare_dtypes(configured, planned, plan);
   return plan;
 }
 
