@@ -291,15 +291,22 @@ def test_a_quantised_indexer_generates_as_on_the_cpu(folder, dtype):
 
 @pytest.mark.parametrize("folder", [GLM, V4], ids=["glm", "v4"])
 def test_a_bf16_model_attends_on_the_gpu_and_has_gradients(folder, calls):
-    def run(where):
-        model = ops.patch(plain_model(folder).bfloat16()).to(where)
+    def run(where, dtype=torch.bfloat16):
+        model = ops.patch(plain_model(folder).bfloat16().to(dtype)).to(where)
+        for module in model.modules():
+            if type(module).__name__.lower().endswith("topkrouter"):
+                # Rounding could flip a near tie between experts, which would swamp attention's error.
+                bias = module.e_score_correction_bias
+                bias.data += 10 * torch.arange(len(bias)).to(bias)
         logits = model(prompt(folder)[None, :8].to(where)).logits.float().cpu()
         return logits.detach(), torch.cat([part.flatten().float().cpu() for part in gradients(model, logits).values()])
 
     results = on_gpu(run, GPU)
     assert "forward" in calls
-    for actual, expected in zip(results, run("cpu"), strict=True):
-        assert (actual - expected).norm() < 0.1 * expected.norm()
+    # Two bf16 runs round apart, so each is judged by float32. The GPU also rounds the softmax's weights, and so gets
+    # twice the CPU's error.
+    for actual, on_cpu, exact in zip(results, run("cpu"), run("cpu", torch.float32), strict=True):
+        assert (actual - exact).norm() < 2 * (on_cpu - exact).norm()
 
 
 def test_a_bf16_models_keys_reach_the_tensor_cores_unchanged(monkeypatch):

@@ -19,6 +19,10 @@ fulmen_test(engine ${threaded_tests} check_test.cpp disk_store_test.cpp draft_po
   scheduler_model_test.cpp scheduling_test.cpp speculation_test.cpp trace_codec_test.cpp trace_edit_test.cpp
   trace_file_test.cpp)
 target_link_libraries(fulmen_engine_tests PRIVATE fulmen_test_files fulmen_fuzz_targets)
+# In two halves, as under the sanitizers they take twice as long as the kernels' tests.
+add_test(NAME engine_rest COMMAND fulmen_engine_tests)
+set_tests_properties(engine PROPERTIES ENVIRONMENT "GTEST_TOTAL_SHARDS=2;GTEST_SHARD_INDEX=0")
+set_tests_properties(engine_rest PROPERTIES ENVIRONMENT "GTEST_TOTAL_SHARDS=2;GTEST_SHARD_INDEX=1")
 
 add_executable(fulmen_layer_bench ${PROJECT_SOURCE_DIR}/bench/layer/main.cpp)
 target_link_libraries(fulmen_layer_bench PRIVATE fulmen_engine nlohmann_json::nlohmann_json)
