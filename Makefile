@@ -54,23 +54,23 @@ sanitize: ## run the C++ tests under ASan and UBSan
 	@scripts/setup.sh googletest sanitizers
 	@scripts/sanitize.sh
 
-tsan: ## run the threaded C++ tests under ThreadSanitizer (ARGS=all: every C++ test)
-	@scripts/setup.sh googletest sanitizers
-	@scripts/tsan.sh $(ARGS)
-
 test-cuda: ## compile the CUDA kernels for every architecture, and test them on an emulator
 	@scripts/setup.sh googletest machine-code nvcc sanitizers test
 	@scripts/test-cuda.sh
-
-test-arm: ## cross-compile the NEON kernels, and test them under qemu (Debian or Ubuntu)
-	@scripts/setup.sh arm
-	@scripts/test-arm.sh
 
 test-install: ## install a wheel, the sdist and a git URL, and run each (ARGS=wheel: only that)
 	@scripts/setup.sh package
 	@scripts/test-install.sh $(ARGS)
 
 ##@ Long checks, which docs/development.md describes
+
+tsan: ## run the threaded C++ tests under ThreadSanitizer (ARGS=all: every C++ test)
+	@scripts/setup.sh googletest sanitizers
+	@scripts/tsan.sh $(ARGS)
+
+test-arm: ## cross-compile the NEON kernels, and test them under qemu (Debian or Ubuntu)
+	@scripts/setup.sh arm
+	@scripts/test-arm.sh
 
 soak: install
 	@scripts/setup.sh test
