@@ -32,6 +32,7 @@ from fulmen.companions import BUNDLED_INDEXER
 from fulmen.hub import HubUnreachableError, resolve_model
 from fulmen.training import train as training
 from fulmen.training.layer_indexer import Activations, Shape, kept, scores, train_layer
+from fulmen.training.train import can_share
 
 ROOT = Path(__file__).parents[2]
 IDS = random_ids(90)
@@ -162,6 +163,15 @@ def test_the_command_is_seeded_and_resumes(train, llama, tmp_path, capsys, monke
     assert load(llama, indexer=tmp_path / "dense").info.selecting_layers == 1
 
 
+def test_a_selection_is_not_shared_if_one_row_loses_its_fact():
+    attention = torch.tensor([[0.995, 0.005, 0]]).repeat(200, 1)
+    own, other = torch.tensor([[True, True, True]]), torch.tensor([[True, False, False]])
+    assert can_share([attention], [own], [other], 0.01)
+    assert not can_share([attention], [own], [other], 0.004)
+    attention[7] = torch.tensor([0.75, 0, 0.25])  # the mean loss is now 0.0062
+    assert not can_share([attention], [own], [other], 0.01)
+
+
 @pytest.mark.parametrize(
     ("flags", "fragment"),
     [
@@ -182,6 +192,17 @@ def test_the_command_names_bad_options(train, flags, fragment, capsys):
 def test_a_model_with_its_own_indexer_is_not_trained(train, capsys):
     assert train("out", model=GLM) == 1
     assert "an indexer of its own" in capsys.readouterr().err
+
+
+def test_the_demo_gives_dense_attention_none_of_the_indexers_settings(train, tmp_path, capsys, caplog):
+    assert train("out") == 0
+    (tmp_path / "text").write_text("Some words in a row. " * 10)
+    flags = ["--indexer", tmp_path / "out", "--attention-config.indexer_kv_dtype", "fp8"]
+    words = ["demo", "--model", tmp_path / "model", "--document", tmp_path / "text", "--question", "Why?", *flags]
+    assert main(list(map(str, words))) == 0
+    out, err = capsys.readouterr()
+    assert "times as fast as dense attention" in out
+    assert "does nothing" not in err + caplog.text
 
 
 @pytest.mark.hub

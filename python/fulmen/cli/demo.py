@@ -11,7 +11,7 @@ from typing import Any
 
 from rich.console import Console
 
-from fulmen._core import Error
+from fulmen._core import Error, describe_settings
 from fulmen.cli.arguments import add_engine_settings, add_revision, engine_settings
 from fulmen.cli.passages import Passage, PassageFinder
 from fulmen.cli.terminal import TimedReply, printable, run_generation
@@ -79,7 +79,8 @@ def _print_dense_speed(
     console: Console, folder: Path, given: dict[str, Any], input_ids: list[int], sparse: TimedReply
 ) -> None:
     """As many tokens, with every setting that is not the indexer's."""
-    engine = Engine(folder, **{name: value for name, value in given.items() if "index" not in name})
+    of_indexer = {setting.name.partition(".")[0] for setting in describe_settings() if "index" in setting.name}
+    engine = Engine(folder, **{name: value for name, value in given.items() if name not in of_indexer})
     sampling = {"temperature": 0, "max_new_tokens": sparse.reply["meta_info"]["completion_tokens"], "ignore_eos": True}
     dense = run_generation(engine, echo=False, input_ids=input_ids, sampling_params=sampling)
     console.print(f"Dense     {dense.speed()}")

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import hashlib
-import operator
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -20,6 +20,7 @@ from fulmen.training.layers import Layer, walk_layers
 from fulmen.training.samples import Sample
 
 _JUDGED_BATCHES = 8  # of rows, in the training samples and again in those held out
+_WORST_ROW = 10  # times the loss that is allowed on average
 _ROLES = {"F": "it selects", "S": "it shares the selection before it", "D": "it stays dense"}
 
 
@@ -65,10 +66,18 @@ def _random_batches(samples: range, tokens: int, recipe: Recipe) -> list[tuple[i
     return [(samples[i % len(samples)], random_rows(tokens, recipe.shape, rng)) for i in range(_JUDGED_BATCHES)]
 
 
+def _row_masses(attention: Sequence[Tensor], selections: Sequence[Tensor]) -> Tensor:
+    return torch.cat([(each * mask).sum(-1) for each, mask in zip(attention, selections, strict=True)])
+
+
 def _mass(attention: Sequence[Tensor], selections: Sequence[Tensor]) -> float:
-    return statistics.fmean(
-        float((each * mask).sum(-1).mean()) for each, mask in zip(attention, selections, strict=True)
-    )
+    return float(_row_masses(attention, selections).mean())
+
+
+def can_share(attention: Sequence[Tensor], own: Sequence[Tensor], other: Sequence[Tensor], within: float) -> bool:
+    """A selection that misses one fact in ten may lose nothing on average, so no row may lose much either."""
+    losses = _row_masses(attention, own) - _row_masses(attention, other)
+    return bool(losses.mean() < within and losses.max() < _WORST_ROW * within)
 
 
 def _positions(like: Tensor) -> Tensor:
@@ -107,18 +116,16 @@ def train(
         tensors = {name: tensor.to(recipe.device) for name, tensor in progress.layers[number].items()}
         own_selections = [judge.select_by(tensors, layer) for judge in judges]
         attentions = [judge.attention(layer) for judge in judges]
-        own_masses = list(map(_mass, attentions, own_selections))
-        losses = map(operator.sub, own_masses, map(_mass, attentions, seen_selections))
+        verdicts = map(partial(can_share, within=recipe.share_within), attentions, own_selections, seen_selections)
         if number in recipe.dense_layers:
             pattern += "D"
-        elif seen_selections and max(losses) < recipe.share_within:
+        elif seen_selections and all(verdicts):
             pattern += "S"
         else:
             pattern += "F"
             seen_selections, unseen_selection = own_selections, unseen.select_by(tensors, layer)
-        log.info(
-            "layer %d's indexer keeps %.1f%% of its attention: %s", number, 100 * own_masses[0], _ROLES[pattern[-1]]
-        )
+        own_mass = _mass(attentions[0], own_selections[0])
+        log.info("layer %d's indexer keeps %.1f%% of its attention: %s", number, 100 * own_mass, _ROLES[pattern[-1]])
         attention = unseen.attention(layer)
         window = unseen.select([_positions(each) for each in attention])
         for name, selection in zip(masses, (unseen_selection, window, unseen.select(attention)), strict=True):
