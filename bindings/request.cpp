@@ -170,6 +170,10 @@ void bind_output(nb::module_& module) {
       .value("stop", Finish::stop)
       .value("length", Finish::length)
       .value("abort", Finish::abort);
+  nb::enum_<AbortCause>(module, "AbortCause")
+      .value("engine", AbortCause::engine)
+      .value("request", AbortCause::request)
+      .value("new_weights", AbortCause::new_weights);
   nb::class_<TraceReader>(module, "TraceReader", "Decodes a trace's rows in order, on one thread at a time.")
       .def(nb::init<Trace>())
       .def("read", read_rows, "begin"_a, "end"_a, "experts"_a);
@@ -191,6 +195,7 @@ void bind_output(nb::module_& module) {
   nb::class_<Output>(module, "Output")
       .def_ro("draft_logits", &Output::draft_logits)
       .def_ro("finish", &Output::finish)
+      .def_ro("abort_cause", &Output::abort_cause)
       .def_ro("error", &Output::error)
       .def_ro("cached_tokens", &Output::cached_tokens)
       .def_ro("trace", &Output::trace, nb::rv_policy::copy)

@@ -86,6 +86,8 @@ struct Logprobs {
 };
 
 enum class Finish : std::uint8_t { running, stop, length, abort };
+/// What aborted a request: the engine's own failure, something that the request asked for, or an update of the weights.
+enum class AbortCause : std::uint8_t { engine, request, new_weights };
 
 /// What a drafter made of the `depth`-th token after a request's first `length`, given its own guesses before that.
 struct DraftLogits {
@@ -97,6 +99,7 @@ struct DraftLogits {
 struct Output {
   std::vector<std::int32_t> output_ids;  ///< a stop token included
   Finish finish = Finish::running;
+  AbortCause abort_cause = AbortCause::engine;
   std::string error;  ///< why it was aborted
   std::int64_t prompt_tokens = 0;
   std::int64_t computed_tokens = 0;  ///< that have run through the model, or were cached

@@ -8,7 +8,7 @@ from http import HTTPStatus
 from typing import Any
 
 from fulmen import _core, capture
-from fulmen._core import Error, Finish
+from fulmen._core import AbortCause, Error, Finish
 from fulmen.grammar.constraint import Constraint
 from fulmen.lazy import PIECE_BYTES, LazyList, made_whole
 from fulmen.logprobs import Logprobs
@@ -22,6 +22,11 @@ Reply = dict[str, Any]
 _LOGPROB_BYTES = 256
 _RAW_COPIES = 4
 _TRACE_HEAD_BYTES = 4096  # besides its token ids
+_ABORT_STATUSES = {
+    AbortCause.engine: HTTPStatus.INTERNAL_SERVER_ERROR,
+    AbortCause.request: HTTPStatus.BAD_REQUEST,
+    AbortCause.new_weights: None,
+}
 _NO_ROOM = "the replies under way have filled reply_memory_bytes; try again later, or give a small max_new_tokens"
 
 
@@ -251,10 +256,7 @@ class Generation:
             return {"type": "stop", "matched": self.output_ids[-1]}
         if output.finish is Finish.length:
             return {"type": "length", "length": len(self.output_ids)}
-        if output.error.startswith("weights:"):
-            return _aborted(output.error, None)
-        is_requests_fault = output.error.startswith(("replay:", "grammar:"))
-        return _aborted(output.error, HTTPStatus.BAD_REQUEST if is_requests_fault else HTTPStatus.INTERNAL_SERVER_ERROR)
+        return _aborted(output.error, _ABORT_STATUSES[output.abort_cause])
 
     def _capture(self) -> dict[str, Any]:
         if self.output is None or (trace := self.output.trace) is None:

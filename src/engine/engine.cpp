@@ -222,7 +222,8 @@ class Engine::State {
       if (sequence->finished()) continue;
       if (sequence->has_results()) {
         scheduler_.remove(*sequence);
-        sequence->abort("weights: they were updated before the reply had ended; send what it has as a new prompt");
+        sequence->abort("weights: they were updated before the reply had ended; send what it has as a new prompt",
+                        AbortCause::new_weights);
         advanced_.push_back(id);
       } else {
         sequence->restart();

@@ -172,7 +172,7 @@ void Sequence::advance(RowOutcome outcome) {
     return;
   }
   if (outcome.fault == RowOutcome::Fault::grammar) {
-    abort(grammar_fault_.value_or(""));
+    abort(grammar_fault_.value_or(""), AbortCause::request);
     return;
   }
   output.logits.insert(output.logits.end(), outcome.logits.begin(), outcome.logits.end());
@@ -205,15 +205,18 @@ void Sequence::emit(int32_t next, std::optional<PositionLogprobs> logprobs) {
     abort("the reply's log-probabilities have filled a quarter of this machine's memory; lower top_logprobs_num");
   } else if (replay && replay->contradicts(position, next)) {
     abort(concat("replay: the reply left the trace at position ", position,
-                 "; use the sampling parameters and seed that made it, or give its tokens as the prompt"));
+                 "; use the sampling parameters and seed that made it, or give its tokens as the prompt"),
+          AbortCause::request);
   } else if (replay && position >= replay->end_row()) {
     abort(concat("replay: the reply did not stop where the trace ends, at position ", position,
-                 "; use the stop strings that made it, or lower max_new_tokens"));
+                 "; use the stop strings that made it, or lower max_new_tokens"),
+          AbortCause::request);
   }
 }
 
-void Sequence::abort(std::string error) {
+void Sequence::abort(std::string error, AbortCause cause) {
   output.finish = Finish::abort;
+  output.abort_cause = cause;
   output.error = std::move(error);
 }
 

@@ -106,7 +106,7 @@ class Sequence {
   void advance(RowOutcome outcome);
   /// Keeps the tokens that are whole, and drops the capture. It allocates nothing.
   void abort_for_memory();
-  void abort(std::string error);
+  void abort(std::string error, AbortCause cause = AbortCause::engine);
   /// For a request whose rows have all been dropped, and that has no results.
   void restart() {
     output.computed_tokens = output.cached_tokens = saved_pages = 0;

@@ -10,13 +10,6 @@ namespace {
 
 LayerRange layers_of(const StagePlan& stage) { return {stage.first_layer, stage.first_layer + stage.layers}; }
 
-/// A config that contradicts its weights may also ask for absurd memory, so that is found before any is taken.
-std::shared_ptr<Checkpoint> open_checked(const std::filesystem::path& folder, const Setup& setup, LayerRange layers) {
-  auto checkpoint = std::make_shared<Checkpoint>(folder, setup.packing, setup.run.model.names.renamings);
-  static_cast<void>(DryRun(setup.run, *checkpoint, layers));
-  return checkpoint;
-}
-
 }  // namespace
 
 Stages::Stages(const std::filesystem::path& folder, const Setup& setup, int rank,
@@ -24,15 +17,18 @@ Stages::Stages(const std::filesystem::path& folder, const Setup& setup, int rank
                const KernelSet& kernels)
     : setup_(setup),
       log_(std::move(log)),
-      opened_(open_checked(folder, setup, layers_of(setup.plan.stages[rank]))),
+      opened_(std::make_shared<Checkpoint>(folder, setup.packing, setup.run.model.names.renamings), setup.run,
+              layers_of(setup.plan.stages[rank])),
       main_(setup, setup.run, layers_of(setup.plan.stages[rank]), Context(threads, kernels), log_) {
   const DraftRun* draft = rank == 0 ? setup.run.draft.get() : nullptr;
   if (draft != nullptr) draft_.emplace(setup, draft->run, draft->layers(), Context(threads, kernels), log_);
   if (draft != nullptr && !has_draft_layer()) load_draft_model();
-  const std::shared_ptr<Checkpoint> checkpoint = std::move(opened_);
+  const Checked checked = std::move(opened_);
   // Only at the start: an update is meant to move the weights.
-  if (setup.run.model.trained_indexer) check_indexer_belongs(setup.run.model, *checkpoint, main_.layers(), *threads);
-  use(load(checkpoint, nullptr, on_quantise));
+  if (setup.run.model.trained_indexer) {
+    check_indexer_belongs(setup.run.model, *checked.checkpoint, main_.layers(), *threads);
+  }
+  use(load(checked, nullptr, on_quantise));
 }
 
 void Stages::load_draft_model() {
@@ -55,10 +51,9 @@ DryRun Stages::try_draft_layer(Checkpoint& checkpoint) const {
   return {draft.run, checkpoint, draft.layers(), draft.lent};
 }
 
-Stages::Loaded Stages::load(const std::shared_ptr<Checkpoint>& checkpoint, const Shards* base,
-                            const LoadProgress& on_quantise) {
+Stages::Loaded Stages::load(const Checked& checked, const Shards* base, const LoadProgress& on_quantise) {
   const Resolved& run = setup_.run;
-  const DryRun dry_run(run, *checkpoint, main_.layers());
+  const auto& [checkpoint, dry_run] = checked;
   const std::optional<DryRun> draft_run =
       has_draft_layer() ? std::optional(try_draft_layer(*checkpoint)) : std::nullopt;
   if (base != nullptr) checkpoint->shards().drop_superseded(*base);
@@ -93,7 +88,8 @@ Stages::Loaded Stages::load(const std::filesystem::path& folder) {
   Shards shards(folder, model.names.renamings);
   // transformers saves no draft layer.
   if (has_draft_layer()) shards.inherit(main_.weights().checkpoint().shards(), model.names.draft);
-  return load(std::make_shared<Checkpoint>(folder.string(), packing, std::move(shards)), nullptr, {});
+  return load({std::make_shared<Checkpoint>(folder.string(), packing, std::move(shards)), setup_.run, main_.layers()},
+              nullptr, {});
 }
 
 Stages::Loaded Stages::load(std::span<const StoredTensor> tensors) {
@@ -105,7 +101,8 @@ Stages::Loaded Stages::load(std::span<const StoredTensor> tensors) {
   const std::string embedding = model.names.embedding + ".weight";
   if (model.tied_head && shards.find(embedding) != base.shards().find(embedding))
     shards.drop_shared(base.shards(), model.names.head + ".weight");
-  return load(std::make_shared<Checkpoint>("the update", base.packing(), std::move(shards)), &base.shards(), {});
+  auto checkpoint = std::make_shared<Checkpoint>("the update", base.packing(), std::move(shards));
+  return load({std::move(checkpoint), setup_.run, main_.layers()}, &base.shards(), {});
 }
 
 void Stages::use(Loaded loaded) {

@@ -38,15 +38,25 @@ class Stages {
   void use(Loaded loaded);
 
  private:
+  /// A checkpoint in which the stage's layers have found all that they read.
+  struct Checked {
+    Checked(std::shared_ptr<Checkpoint> opened, const Resolved& run, LayerRange layers)
+        : checkpoint(std::move(opened)), dry_run(run, *checkpoint, layers) {}
+
+    std::shared_ptr<Checkpoint> checkpoint;
+    DryRun dry_run;
+  };
+
   [[nodiscard]] bool has_draft_layer() const { return draft_ && draft_->resolved().model.is_draft; }
   /// A `base` has lent the checkpoint tensors that it may not need.
-  Loaded load(const std::shared_ptr<Checkpoint>& checkpoint, const Shards* base, const LoadProgress& on_quantise);
+  Loaded load(const Checked& checked, const Shards* base, const LoadProgress& on_quantise);
   [[nodiscard]] DryRun try_draft_layer(Checkpoint& checkpoint) const;
   void load_draft_model();
 
   const Setup& setup_;
   LogSink log_;
-  std::shared_ptr<Checkpoint> opened_;  ///< only while it is constructed
+  /// Only during construction. It comes first, as a config that contradicts its weights may ask for absurd memory.
+  Checked opened_;
   Stage main_;
   std::optional<Stage> draft_;
 };

@@ -22,7 +22,11 @@ enum class ScaleType : uint8_t { fp32, fp16, bf16, e8m0, e4m3 };
 
 /// What each 4-bit code stands for.
 using Levels = std::array<std::int8_t, 16>;
-inline constexpr Levels kTwiceE2m1 = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+inline constexpr Levels kTwiceE2m1 = [] {
+  Levels levels{};
+  for (std::size_t code = 0; code < levels.size(); ++code) levels[code] = static_cast<int8_t>(2 * kE2m1Values[code]);
+  return levels;
+}();
 inline constexpr Levels kIq4Levels = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
 
 struct WeightFormat {

@@ -101,6 +101,8 @@ class Attention {
       : context_(context),
         params_(params),
         bf16_(runs_in_bf16(*context.kernels().model, params)),
+        ops_(bf16_ ? context.kernels().model->attend_bf16 : context.kernels().model->attend),
+        gathers_(ops_.gathered != nullptr && can_gather(params)),
         group_heads_(params.heads / params.layout.kv_heads),
         task_queries_(std::clamp(ceil_div(params.rows * params.heads, context.threads()), kLeastQueries, kMostQueries)),
         task_heads_(ceil_div(group_heads_, ceil_div(group_heads_, task_queries_))) {}
@@ -188,10 +190,9 @@ class Attention {
     const int64_t kv_head = task.first_head / group_heads_;
     KvWalk walk(params_, task.first_row, kv_head, *std::max_element(lengths, lengths + task.rows),
                 task.dense ? nullptr : selection_of(params_, task.first_row, kv_head % params_.groups));
-    const AttentionOps& ops = bf16_ ? context_.kernels().model->attend_bf16 : context_.kernels().model->attend;
-    if (!task.dense && ops.gathered != nullptr && can_gather(params_)) {
+    if (!task.dense && gathers_) {
       GatheredRows rows;  // NOLINT(*-member-init): the walk fills it
-      while (walk.fill(rows)) ops.gathered(state, rows);
+      while (walk.fill(rows)) ops_.gathered(state, rows);
       return;
     }
     std::array<KvBlock, 2> blocks = {};
@@ -204,13 +205,15 @@ class Attention {
         const int64_t visible = task.dense ? std::clamp<int64_t>(lengths[row] - done, 0, block->count) : block->count;
         std::fill_n(state.visible + row * task.heads, task.heads, static_cast<int32_t>(visible));
       }
-      ops.block(state, *block, *next);
+      ops_.block(state, *block, *next);
     }
   }
 
   Context& context_;
   const AttentionParams& params_;
   bool bf16_;
+  const AttentionOps& ops_;
+  bool gathers_;
   int64_t group_heads_;
   int64_t task_queries_;  ///< the most in one task
   int64_t task_heads_;

@@ -56,7 +56,7 @@ void multiply(Context& context, std::span<const Product> products, Rounding allo
   const auto is_int8 = [&](const Product& product) {
     return allowed.int8 && ops.matmul_int8 != nullptr && is_coded(product.weights->type) && !product.transposed;
   };
-  // Each task rounds its inputs again, so int8 products are cut across their outputs only as far as they must be.
+  // Another worker must round the same rows again, so int8 products are cut across their outputs as little as can be.
   int64_t work = 0;
   int64_t most_rows = 0;
   for (const Product& product : products) {

@@ -4,7 +4,7 @@
 
 #include <array>
 
-#include "formats/numbers.h"
+#include "formats/weights.h"
 
 namespace fulmen {
 
@@ -22,9 +22,7 @@ inline constexpr std::array<int64_t, 256> kSetBitNumbers = [] {
 /// offset + factor * twice each e2m1 value.
 constexpr std::array<uint8_t, 16> e2m1_as_bytes(int factor, int offset) {
   std::array<uint8_t, 16> bytes{};
-  for (int code = 0; code < 16; ++code) {
-    bytes[code] = static_cast<uint8_t>(offset + factor * static_cast<int>(2 * kE2m1Values[code]));
-  }
+  for (int code = 0; code < 16; ++code) bytes[code] = static_cast<uint8_t>(offset + factor * kTwiceE2m1[code]);
   return bytes;
 }
 
