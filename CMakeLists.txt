@@ -90,7 +90,10 @@ fulmen_configure(fulmen_kernels)
 add_library(fulmen::kernels ALIAS fulmen_kernels)
 
 include(cmake/cuda.cmake)
-fulmen_join_folders(fulmen_kernels gpu indexer)
+fulmen_join_folders(fulmen_kernels base bench formats gpu indexer ops)
+# GCC lets only a main file give a class members of private types.
+set_source_files_properties(src/base/thread_pool.cpp src/engine/engine.cpp src/engine/hardware.cpp
+  PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 include(cmake/c_api.cmake)
 
 if(FULMEN_ENGINE)
@@ -222,9 +225,7 @@ if(FULMEN_ENGINE)
     PROPERTIES COMPILE_DEFINITIONS FULMEN_VERSION="${PROJECT_VERSION}")
   fulmen_configure(fulmen_engine)
   fulmen_precompile(fulmen_engine)
-  fulmen_join_folders(fulmen_engine capture check checkpoint engine model plan settings)
-  # GCC lets only a main file give a class members of private types.
-  set_source_files_properties(src/engine/engine.cpp src/engine/hardware.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+  fulmen_join_folders(fulmen_engine base capture check checkpoint cpu cuda distributed engine memory model plan settings)
   add_library(fulmen::engine ALIAS fulmen_engine)
   include(cmake/mpi.cmake)
 endif()

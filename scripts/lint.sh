@@ -5,11 +5,11 @@ source "$(dirname "$0")/common.sh"
 clang_format() { find include src bench bindings examples tests \( -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu' \) -exec clang-format "$@" {} +; }
 
 clang_tidy() {
-  configure build/lint -DFULMEN_PYTHON=ON -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON -DCMAKE_UNITY_BUILD=OFF >/dev/null || return
-  # Taken from the build, which leaves out other architectures' kernels.
+  configure build/lint -DFULMEN_PYTHON=ON -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON >/dev/null || return
+  # Taken from the build, which leaves out other architectures' kernels, and joins files so that headers are read once.
   "$python" -c 'import json, os
 for unit in json.load(open("build/lint/compile_commands.json")):
-    print(os.path.relpath(unit["file"]))' | grep -E '^(src|bench|bindings|tests)/' | sort -u |
+    print(os.path.relpath(unit["file"]))' | grep -E '^(src|bench|bindings|tests|build/lint)/' | sort -u |
     xargs -n 1 -P "$(getconf _NPROCESSORS_ONLN)" clang-tidy -p build/lint --quiet
 }
 

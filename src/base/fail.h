@@ -1,7 +1,9 @@
 #pragma once
 
+#include <cerrno>
 #include <sstream>
 #include <string>
+#include <system_error>
 
 #include "fulmen/error.h"
 
@@ -20,5 +22,7 @@ template <class... Parts>
 [[noreturn, gnu::cold, gnu::noinline]] void fail(const Parts&... parts) {
   throw Error(concat(parts...));
 }
+
+inline std::string last_error() { return std::generic_category().message(errno); }
 
 }  // namespace fulmen

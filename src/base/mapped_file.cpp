@@ -7,7 +7,6 @@
 #include <atomic>
 #include <cerrno>
 #include <csignal>
-#include <system_error>
 
 #include "base/fail.h"
 
@@ -30,8 +29,6 @@ namespace {
 
 std::atomic<GuardedRange*> guarded_ranges = nullptr;
 struct sigaction earlier_action = {};
-
-std::string last_error() { return std::generic_category().message(errno); }
 
 /// Puts zeros in place of a mapping whose file has gone from under it, so that the pass which reads it can end.
 bool blank_range_at(const void* address) {

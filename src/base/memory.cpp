@@ -2,18 +2,11 @@
 
 #include <sys/mman.h>
 
-#include <cerrno>
-#include <system_error>
 #include <utility>
 
 #include "base/sanitizer.h"
 
 namespace fulmen {
-namespace {
-
-std::string last_error() { return std::generic_category().message(errno); }
-
-}  // namespace
 
 Buffer::Buffer(int64_t bytes) {
   if (bytes == 0) return;

@@ -3,9 +3,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include <cerrno>
 #include <memory>
-#include <system_error>
 
 #include "base/fail.h"
 
@@ -26,7 +24,7 @@ void unmap_within(std::span<const std::byte> part) {
   const std::span<std::byte> pages = whole_pages(part);
   const int flags = MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
   if (!pages.empty() && mmap(pages.data(), pages.size(), PROT_NONE, flags, -1, 0) == MAP_FAILED) {
-    fail("cannot unmap ", pages.size(), " bytes of a file: ", std::generic_category().message(errno));
+    fail("cannot unmap ", pages.size(), " bytes of a file: ", last_error());
   }
 }
 

@@ -17,10 +17,10 @@ constexpr Names<Order, 7> kOrders = {{{{"random", Order::random},
                                        {"zeros", Order::zeros},
                                        {"alike", Order::alike}}}};
 enum class Layout : uint8_t { plain, shuffled, causal, ragged };
-constexpr Names<Layout, 4> kLayouts = {{{{"plain", Layout::plain},
-                                         {"shuffled", Layout::shuffled},
-                                         {"causal", Layout::causal},
-                                         {"ragged", Layout::ragged}}}};
+constexpr Names<Layout, 4> kKeyLayouts = {{{{"plain", Layout::plain},
+                                            {"shuffled", Layout::shuffled},
+                                            {"causal", Layout::causal},
+                                            {"ragged", Layout::ragged}}}};
 constexpr int64_t kPageSize = 64;
 constexpr float kOutlier = 100;   ///< the size of one channel of keys and queries, beside the others
 constexpr float kUnlike = 1e-3F;  ///< the size of what tells keys apart that are alike
@@ -131,7 +131,7 @@ Ceiling ceiling_of(std::string_view isa, const SelectCase& shape) {
 
 SelectMeasurement bench_select(Context& context, const SelectCase& shape, double seconds) {
   const Order order = kOrders.parse("order of scores", shape.scores);
-  const Layout layout = kLayouts.parse("layout", shape.layout);
+  const Layout layout = kKeyLayouts.parse("layout", shape.layout);
   check_case(shape, layout);
 
   std::mt19937_64 random(1);

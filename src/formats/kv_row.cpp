@@ -9,14 +9,14 @@
 namespace fulmen {
 namespace {
 
-constexpr Names<KvDtype, 8> kNames = {{{{"bf16", KvDtype::bf16},
-                                        {"fp32", KvDtype::fp32},
-                                        {"fp8", KvDtype::fp8},
-                                        {"fp8_ds_mla", KvDtype::fp8_ds_mla},
-                                        {"fp8_ds_v4", KvDtype::fp8_ds_v4},
-                                        {"bfloat16", KvDtype::bf16},
-                                        {"float32", KvDtype::fp32},
-                                        {"fp8_e4m3", KvDtype::fp8}}}};
+constexpr Names<KvDtype, 8> kKvDtypeNames = {{{{"bf16", KvDtype::bf16},
+                                               {"fp32", KvDtype::fp32},
+                                               {"fp8", KvDtype::fp8},
+                                               {"fp8_ds_mla", KvDtype::fp8_ds_mla},
+                                               {"fp8_ds_v4", KvDtype::fp8_ds_v4},
+                                               {"bfloat16", KvDtype::bf16},
+                                               {"float32", KvDtype::fp32},
+                                               {"fp8_e4m3", KvDtype::fp8}}}};
 
 void encode_mla_row(const KvFormat& format, const float* values, std::byte* row) {
   const MlaRow mla = format.mla();
@@ -56,8 +56,8 @@ float v4_row_value(V4Row v4, const std::byte* row, const std::byte* scales, int6
 
 }  // namespace
 
-KvDtype parse_kv_dtype(std::string_view text) { return kNames.parse("attention cache dtype", text); }
-std::string_view name_of(KvDtype dtype) { return kNames.name_of(dtype); }
+KvDtype parse_kv_dtype(std::string_view text) { return kKvDtypeNames.parse("attention cache dtype", text); }
+std::string_view name_of(KvDtype dtype) { return kKvDtypeNames.name_of(dtype); }
 
 int64_t kv_row_bytes(KvDtype dtype, int64_t width, int64_t rope_dim) {
   switch (dtype) {

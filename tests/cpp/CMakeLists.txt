@@ -13,6 +13,7 @@ function(fulmen_test name)
   target_link_libraries(fulmen_${name}_tests PRIVATE fulmen::kernels GTest::gtest_main)
   fulmen_configure(fulmen_${name}_tests)
   fulmen_precompile(fulmen_${name}_tests <gtest/gtest.h>)
+  fulmen_join_folders(fulmen_${name}_tests engine kernels)
   # Optimising the tests further takes longer than it saves.
   target_compile_options(fulmen_${name}_tests PRIVATE $<$<CONFIG:Release>:-O1>)
   add_test(NAME ${name} COMMAND fulmen_${name}_tests)

@@ -28,6 +28,7 @@
 #include <arm_neon.h>
 #endif
 
+#include "base/sanitizer.h"
 #include "formats/key_row.h"
 #include "formats/numbers.h"
 #include "kernels/paths.h"
@@ -44,5 +45,9 @@
 #endif
 
 #define FULMEN_INLINE [[gnu::always_inline]] inline
+#if FULMEN_ASAN
+#define FULMEN_UNROLL  // instrumenting every copy would take minutes
+#else
 /// A tile lives in registers only if the loops over it are unrolled.
 #define FULMEN_UNROLL FULMEN_PRAGMA(GCC unroll 32)
+#endif

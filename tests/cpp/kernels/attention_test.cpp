@@ -18,7 +18,7 @@ struct Output {
 };
 
 /// A call without its paging: each request's cache rows by position.
-struct Problem {
+struct AttentionProblem {
   KvDtype dtype = KvDtype::fp32;
   KvLayout layout;
   int64_t value_rope_dim = 0;  ///< the part of the value that is RoPE, as in V4
@@ -53,7 +53,7 @@ struct Problem {
 /// A problem in shuffled pages. Every row that nothing attends to is NaN.
 class Paged {
  public:
-  Paged(const Problem& problem, int64_t page_size) : problem_(problem) {
+  Paged(const AttentionProblem& problem, int64_t page_size) : problem_(problem) {
     const int64_t width = problem.layout.width();
     const auto requests = std::ssize(problem.caches);
     const int64_t table_width = std::ssize(problem.caches[0]) / width / page_size + 1;
@@ -74,7 +74,7 @@ class Paged {
 
   /// Makes one call for every `batch` rows.
   Output attend(Context& context, int64_t batch) const {
-    const Problem& p = problem_;
+    const AttentionProblem& p = problem_;
     Guarded<float> values(p.rows() * p.heads * p.layout.value_dim);
     Guarded<float> log_sum_exp(p.rows() * p.heads);
     for (int64_t row = 0; row < p.rows(); row += batch) {
@@ -98,7 +98,7 @@ class Paged {
   }
 
  private:
-  const Problem& problem_;
+  const AttentionProblem& problem_;
   Ints pages_;
   Bytes memory_;
   KvCacheView cache_;
@@ -106,7 +106,7 @@ class Paged {
 };
 
 /// Some lists are every entry in order, as on a short row; the others are shuffled, with -1 anywhere.
-void draw_selections(Random& random, Problem& p) {
+void draw_selections(Random& random, AttentionProblem& p) {
   for (int64_t i = 0; i < p.rows() * p.groups; ++i) {
     const int64_t units = (std::max(p.lengths[i / p.groups], 0) + p.unit - 1) / p.unit;
     const bool whole = units <= p.k && !random.one_in(4);
@@ -120,7 +120,7 @@ void draw_selections(Random& random, Problem& p) {
 constexpr int kSplitRowSeeds = 72;
 
 /// The whole row is key and value. Its RoPE part starts at, before and after the edge of a vector and of a strip.
-void draw_whole_rows(Random& random, int index, Problem& p) {
+void draw_whole_rows(Random& random, int index, AttentionProblem& p) {
   constexpr std::pair<int, int> kParts[] = {{448, 64},  {448, 64}, {64, 64}, {29, 3}, {1, 16},
                                             {100, 130}, {70, 0},   {0, 8},   {520, 7}};
   constexpr int kCount = std::size(kParts);
@@ -131,9 +131,9 @@ void draw_whole_rows(Random& random, int index, Problem& p) {
   p.heads = index % 2 == 0 ? random.between(1, 2) : random.between(5, 13);
 }
 
-Problem draw_problem(int seed) {
+AttentionProblem draw_problem(int seed) {
   Random random(seed);
-  Problem p;
+  AttentionProblem p;
   p.dtype = kKvDtypes[seed % 4];
   const int dim = random.pick({1, 7, 16, 33, 64, 65, 100});
   int rows = random.between(1, 12);
@@ -174,7 +174,7 @@ Problem draw_problem(int seed) {
 }
 
 /// The formula, in float64.
-Output expected_output(const Problem& p) {
+Output expected_output(const AttentionProblem& p) {
   const KvLayout& layout = p.layout;
   std::vector<std::vector<double>> caches;
   for (const Floats& cache : p.caches) {
@@ -217,7 +217,7 @@ TEST_P(Attention, MatchesTheFormulaWithTheSameBitsHoweverItIsRun) {
   static std::vector<Output> expected;
   for (int seed = 0; seed < kSplitRowSeeds + 36; ++seed) {
     SCOPED_TRACE(concat("seed ", seed));
-    const Problem problem = draw_problem(seed);
+    const AttentionProblem problem = draw_problem(seed);
     if (seed == std::ssize(expected)) expected.push_back(expected_output(problem));
     const Output whole = Paged(problem, 64).attend(one, problem.rows());
     // A logit's rounding error grows with its size.
@@ -233,10 +233,10 @@ TEST_P(Attention, MatchesTheFormulaWithTheSameBitsHoweverItIsRun) {
 }
 
 /// In sizes that run in bf16, with queries that are bf16 already.
-Problem draw_narrow_problem(int seed) {
+AttentionProblem draw_narrow_problem(int seed) {
   constexpr KvDtype kDtypes[] = {KvDtype::bf16, KvDtype::fp8, KvDtype::fp8_ds_mla, KvDtype::fp8_ds_v4};
   Random random(seed);
-  Problem p = {.dtype = kDtypes[seed % 4], .layout = KvLayout::latent(seed < 8 ? 192 : 64, 64), .bf16 = true};
+  AttentionProblem p = {.dtype = kDtypes[seed % 4], .layout = KvLayout::latent(seed < 8 ? 192 : 64, 64), .bf16 = true};
   if (seed >= 8 && seed % 4 < 2) p.layout = KvLayout::grouped(2, 64);
   if (seed >= 8 && p.dtype == KvDtype::fp8_ds_v4) {
     p.layout = {1, 128, 128, 0};
@@ -263,7 +263,7 @@ TEST_P(Attention, InBf16ItIsCloseAndHasTheSameBitsHoweverItIsRun) {
   if (one.kernels().model->attend_bf16.block == nullptr) GTEST_SKIP() << "this path has no bf16 products";
   for (int seed = 0; seed < 24; ++seed) {
     SCOPED_TRACE(concat("seed ", seed));
-    Problem problem = draw_narrow_problem(seed);
+    AttentionProblem problem = draw_narrow_problem(seed);
     const Output expected = expected_output(problem);
     const Output whole = Paged(problem, 64).attend(one, problem.rows());
     // Weights that sum to 1 are each off by up to 2^-8, and values stay below 4. Only fp8_ds_mla's rows may be rounded.
@@ -287,7 +287,7 @@ TEST_P(Attention, AFewHeadsOverLongSelectionsMatchTheFormulaWithTheSameBits) {
     SCOPED_TRACE(concat("seed ", seed));
     Random random(seed);
     const int dim = seed % 3 == 2 ? 128 : 64;
-    Problem p = {.dtype = KvDtype::bf16, .layout = KvLayout::grouped(seed < 3 ? 2 : 1, dim)};
+    AttentionProblem p = {.dtype = KvDtype::bf16, .layout = KvLayout::grouped(seed < 3 ? 2 : 1, dim)};
     p.heads = p.layout.kv_heads * (seed + 1);
     p.k = 700;
     p.row_request = Ints(3, 0);
@@ -312,13 +312,13 @@ TEST_P(Attention, AFewHeadsOverLongSelectionsMatchTheFormulaWithTheSameBits) {
 
 TEST_P(Attention, NothingSelectedGivesZeroAndMinusInfinity) {
   Context context = make_context();
-  const Problem problem = {.layout = KvLayout::latent(2, 1),
-                           .k = 2,
-                           .caches = {Floats(9, 1)},
-                           .row_request = {0, 0},
-                           .lengths = {3, -1},
-                           .selected = Ints(4, -1),
-                           .queries = Floats(6, 1)};
+  const AttentionProblem problem = {.layout = KvLayout::latent(2, 1),
+                                    .k = 2,
+                                    .caches = {Floats(9, 1)},
+                                    .row_request = {0, 0},
+                                    .lengths = {3, -1},
+                                    .selected = Ints(4, -1),
+                                    .queries = Floats(6, 1)};
   const Output output = Paged(problem, 4).attend(context, 2);
   EXPECT_TRUE(same_bits(output.values, Floats(4, 0)));
   EXPECT_EQ(output.log_sum_exp, Floats(2, -kInf));
@@ -329,12 +329,13 @@ TEST_P(Attention, ALaterRowsNanDoesNotReachAnEarlierRow) {
   for (const KvDtype dtype : kKvDtypes) {
     for (const float bad : {kNan, kInf}) {
       Random random(5);
-      Problem problem = {.dtype = dtype,
-                         .layout = dtype >= KvDtype::fp8_ds_mla ? KvLayout::latent(8, 8) : KvLayout::grouped(1, 8),
-                         .caches = {random.normals(48)},
-                         .row_request = {0, 0, 0},
-                         .lengths = {1, 2, 3},
-                         .queries = random.normals(48)};
+      AttentionProblem problem = {
+          .dtype = dtype,
+          .layout = dtype >= KvDtype::fp8_ds_mla ? KvLayout::latent(8, 8) : KvLayout::grouped(1, 8),
+          .caches = {random.normals(48)},
+          .row_request = {0, 0, 0},
+          .lengths = {1, 2, 3},
+          .queries = random.normals(48)};
       const Output clean = Paged(problem, 4).attend(context, 3);
       std::fill_n(&problem.caches[0][32], 16, bad);
       const Output spoiled = Paged(problem, 4).attend(context, 3);

@@ -13,11 +13,9 @@ namespace {
 
 FULMEN_PATH_SUITE(Bookkeeping);
 
-constexpr int64_t kDim = 32;
-
 /// One cache that serves as indexer keys and as attention rows, and every call on it.
-struct Layer {
-  Layer(Random& random, int64_t rows, int keys, int64_t k)
+struct CachedLayer {
+  CachedLayer(Random& random, int64_t rows, int keys, int64_t k)
       : cache(KeyCache::from_keys(random.normals(keys * kDim).data(), keys, kDim, KeyDtype::fp32)),
         queries(random.normals(rows * kDim)),
         weights(random.normals(rows)),
@@ -73,7 +71,7 @@ TEST_P(Bookkeeping, AWarmContextAllocatesNothing) {
   Random random(1);
   // The second splits a row's keys among the threads.
   for (const auto& [rows, keys] : {std::pair(300, 40), std::pair(1, 70000)}) {
-    Layer layer(random, rows, keys, 16);
+    CachedLayer layer(random, rows, keys, 16);
     Context context = make_context(3);
     layer.run(context);
     EXPECT_EQ(count_allocations([&] { layer.run(context); }), 0) << rows << " rows";
@@ -85,7 +83,7 @@ TEST_P(Bookkeeping, RowsPastOneBatchAreAsTheyAreAlone) {
   constexpr int64_t kKeys = 12;
   constexpr int64_t kK = 3;
   Random random(2);
-  Layer layer(random, kRows, kKeys, kK);
+  CachedLayer layer(random, kRows, kKeys, kK);
   Context context = make_context(2);
   layer.run(context);
   EXPECT_TRUE(same_positions(layer.selected, oracle::select(layer.selection).positions));

@@ -15,7 +15,6 @@ namespace {
 
 using Handle = std::unique_ptr<fulmen_context, decltype(&fulmen_context_destroy)>;
 
-constexpr int64_t kDim = 32;
 constexpr int64_t kHeads = 2;
 constexpr int64_t kPageSize = 16;
 

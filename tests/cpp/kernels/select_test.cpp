@@ -16,8 +16,6 @@ namespace {
 
 FULMEN_PATH_SUITE(Select);
 
-constexpr int64_t kDim = 32;
-
 struct Result {
   Ints positions;
   SelectStats stats;

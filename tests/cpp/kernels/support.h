@@ -33,6 +33,8 @@ using check::Queries;
 using check::Random;
 using Bytes = std::vector<uint8_t>;
 
+/// Of the keys, where a test does not vary it.
+inline constexpr int64_t kDim = 32;
 inline constexpr float kInf = std::numeric_limits<float>::infinity();
 inline constexpr KeyDtype kKeyDtypes[] = {KeyDtype::fp8,  KeyDtype::mxfp4, KeyDtype::nvfp4, KeyDtype::fp8_unscaled,
                                           KeyDtype::int8, KeyDtype::bf16,  KeyDtype::fp32};

@@ -9,13 +9,13 @@ namespace {
 
 FULMEN_PATH_SUITE(TopK);
 
-struct Result {
+struct TopKResult {
   Ints positions;
   SelectStats stats;
 };
 
 /// Without lengths, the scores are one row.
-Result best_of(Context& context, const Floats& scores, int64_t k, const Ints& lengths = {}) {
+TopKResult best_of(Context& context, const Floats& scores, int64_t k, const Ints& lengths = {}) {
   const int64_t rows = std::max<int64_t>(std::ssize(lengths), 1);
   const int64_t columns = std::ssize(scores) / rows;
   Guarded<int32_t> selected(rows * k);
@@ -47,7 +47,7 @@ TEST_P(TopK, APlateauGoesToItsLowestPositions) {
 
 TEST_P(TopK, CountsNanAndRanksInfinitiesAndZeros) {
   Context context = make_context();
-  const Result with_nan = best_of(context, {kNan, 3, kNan, 1}, 3);
+  const TopKResult with_nan = best_of(context, {kNan, 3, kNan, 1}, 3);
   EXPECT_EQ(with_nan.positions, (Ints{1, 3, -1}));
   EXPECT_EQ(with_nan.stats.nan_scores, 2);
   EXPECT_EQ(best_of(context, {1, kInf, -kInf, 2, kInf}, 3).positions, (Ints{1, 3, 4}));
@@ -59,7 +59,7 @@ TEST_P(TopK, AListFullOfNanStillTakesMinusInfinity) {
   Context context = make_context();
   Floats scores(3000, kNan);
   scores.resize(4000, -kInf);
-  const Result result = best_of(context, scores, 3);
+  const TopKResult result = best_of(context, scores, 3);
   EXPECT_EQ(result.positions, (Ints{3000, 3001, 3002}));
   EXPECT_EQ(result.stats.nan_scores, 3000);
 }
@@ -127,7 +127,7 @@ TEST_P(TopK, NoOrderOfScoresCostsMuchWorkOrScratch) {
   constexpr int kCount = 1 << 17;
   Context context = make_context(2);
   for (const float step : {0.0F, 1.0F, -1.0F}) {
-    const Result result = best_of(context, ramp(kCount, 1, step), 2048);
+    const TopKResult result = best_of(context, ramp(kCount, 1, step), 2048);
     const int first = step > 0 ? kCount - 2048 : 0;
     EXPECT_TRUE(same_positions(result.positions, sequence(first, first + 2047))) << step;
     EXPECT_LT(result.stats.rescored, kCount / 4) << step;
