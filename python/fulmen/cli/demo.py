@@ -6,6 +6,7 @@ import argparse
 import logging
 import platform
 import textwrap
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,8 @@ TINY_MODEL = Path(__file__).parents[1] / "tiny_v32"
 _DERIVED_TOPK = 1024
 QUESTION = "The debugger is extensible. Which two modules does the extension interface use?"
 _TOPICS = ("objects", "exceptions", "debugger")
-_DOCUMENT_CHARACTERS = 18_500
+_DOCUMENT_CHARACTERS = 28_000
+_TIMED_TOKENS = 64
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def python_reference() -> str:
-    """About 4,600 tokens of the Python documentation, which every Python carries for help()."""
+    """About 7,000 tokens of the Python documentation, which every Python carries for help()."""
     try:
         from pydoc_data.topics import topics
 
@@ -75,19 +77,26 @@ def _load(model: str | Path, is_ours: bool, given: dict[str, Any]) -> Engine:
     return Engine(model, **settings | given)
 
 
-def _print_dense_speed(
-    console: Console, folder: Path, given: dict[str, Any], input_ids: list[int], sparse: TimedReply
+def _time_decoding(engine: Engine, input_ids: list[int]) -> TimedReply:
+    sampling = {"temperature": 0, "max_new_tokens": _TIMED_TOKENS, "ignore_eos": True}
+    return run_generation(engine, echo=False, input_ids=input_ids, sampling_params=sampling)
+
+
+def _print_speeds(
+    console: Console, engine: Engine, given: dict[str, Any], input_ids: list[int], answer: TimedReply
 ) -> None:
-    """As many tokens, with every setting that is not the indexer's."""
+    """Dense attention gets every setting that is not the indexer's."""
+    # The answer is too short to time, and its time includes gathering the selections. Its prompt is cached by now.
+    sparse = replace(_time_decoding(engine, input_ids), prefill_seconds=answer.prefill_seconds)
+    console.print(f"Speed     {sparse.speed()}")
     of_indexer = {setting.name.partition(".")[0] for setting in describe_settings() if "index" in setting.name}
-    engine = Engine(folder, **{name: value for name, value in given.items() if name not in of_indexer})
-    sampling = {"temperature": 0, "max_new_tokens": sparse.reply["meta_info"]["completion_tokens"], "ignore_eos": True}
-    dense = run_generation(engine, echo=False, input_ids=input_ids, sampling_params=sampling)
+    settings = {name: value for name, value in given.items() if name not in of_indexer}
+    dense = _time_decoding(Engine(engine.folder, **settings), input_ids)
     console.print(f"Dense     {dense.speed()}")
-    ratios = f"{dense.prefill_seconds / sparse.prefill_seconds:.2f} times as fast as dense attention"
-    if sampling["max_new_tokens"] > 1:
-        ratios += f", and answered {dense.decode_seconds / sparse.decode_seconds:.2f} times as fast"
-    console.print(f"          In this one run, sparse attention read {ratios}.")
+    console.print(
+        f"          In this one run, sparse attention read {dense.prefill_seconds / sparse.prefill_seconds:.2f} times "
+        f"as fast as dense attention, and wrote {dense.decode_seconds / sparse.decode_seconds:.2f} times as fast."
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -134,9 +143,10 @@ def run(arguments: argparse.Namespace) -> None:
         f"\nCache     {cached * info.bytes_per_token / 2**20:.1f} MiB for {cached:,} tokens, of which the indexer's "
         f"keys are {cached * info.indexer_bytes_per_token / 2**20:.1f} MiB"
     )
-    console.print(f"Speed     {result.speed()}")
     if info.model_type in DENSE_FAMILIES:
-        _print_dense_speed(console, engine.folder, given, input_ids, result)
+        _print_speeds(console, engine, given, input_ids, result)
+    else:
+        console.print(f"Speed     {result.speed()}")
     if info.index_unit != "token":
         console.print("\nPassages are shown only for indexers that select single tokens; see `fulmen trace view`.")
         return
