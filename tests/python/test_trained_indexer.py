@@ -197,6 +197,7 @@ def test_a_model_with_its_own_indexer_is_not_trained(train, capsys):
 def test_the_demo_gives_dense_attention_none_of_the_indexers_settings(train, tmp_path, capsys, caplog):
     assert train("out") == 0
     (tmp_path / "text").write_text("Some words in a row. " * 10)
+    (tmp_path / "model" / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content }}{% endfor %}")
     flags = ["--indexer", tmp_path / "out", "--attention-config.indexer_kv_dtype", "fp8"]
     words = ["demo", "--model", tmp_path / "model", "--document", tmp_path / "text", "--question", "Why?", *flags]
     assert main(list(map(str, words))) == 0
