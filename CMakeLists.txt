@@ -226,6 +226,8 @@ if(FULMEN_ENGINE)
   fulmen_configure(fulmen_engine)
   fulmen_precompile(fulmen_engine)
   fulmen_join_folders(fulmen_engine base capture check checkpoint cpu cuda distributed engine memory model plan settings)
+  # A run resolves its draft's run, one level deep. Joined, clang-tidy reports that recursion from inside the C++ library.
+  set_source_files_properties(src/plan/draft_run.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
   add_library(fulmen::engine ALIAS fulmen_engine)
   include(cmake/mpi.cmake)
 endif()

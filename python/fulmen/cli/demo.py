@@ -12,7 +12,7 @@ from typing import Any
 
 from rich.console import Console
 
-from fulmen._core import Error, describe_settings
+from fulmen._core import Error
 from fulmen.cli.arguments import add_engine_settings, add_revision, engine_settings
 from fulmen.cli.passages import Passage, PassageFinder
 from fulmen.cli.terminal import TimedReply, printable, run_generation
@@ -89,8 +89,7 @@ def _print_speeds(
     # The answer is too short to time, and its time includes gathering the selections. Its prompt is cached by now.
     sparse = replace(_time_decoding(engine, input_ids), prefill_seconds=answer.prefill_seconds)
     console.print(f"Speed     {sparse.speed()}")
-    of_indexer = {setting.name.partition(".")[0] for setting in describe_settings() if "index" in setting.name}
-    settings = {name: value for name, value in given.items() if name not in of_indexer}
+    settings = {name: value for name, value in given.items() if "index" not in name}
     dense = _time_decoding(Engine(engine.folder, **settings), input_ids)
     console.print(f"Dense     {dense.speed()}")
     console.print(
