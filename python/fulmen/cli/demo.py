@@ -28,6 +28,7 @@ _DERIVED_TOPK = 1024
 QUESTION = "The debugger is extensible. Which two modules does the extension interface use?"
 _TOPICS = ("objects", "exceptions", "debugger")
 _DOCUMENT_CHARACTERS = 28_000
+_UNTRAINED_CHARACTERS = 8_000  # each is a token to that model
 _TIMED_TOKENS = 64
 
 
@@ -110,6 +111,8 @@ def run(arguments: argparse.Namespace) -> None:
     model, given = _find_model(arguments.model, arguments.revision, console), engine_settings(arguments)
     engine = _load(model, model != TINY_MODEL and arguments.model in (None, MODEL), given)
     untrained = engine.folder == TINY_MODEL
+    if untrained and arguments.document is None:
+        document = document[:_UNTRAINED_CHARACTERS]
 
     prompt = f"{document}\n\nAnswer in one sentence, using the document above. {question}"
     if untrained:
