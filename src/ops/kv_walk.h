@@ -54,6 +54,7 @@ class KvWalk {
     const std::byte** key = rows.keys.data();
     while (key == rows.keys.data() && entry_ != entries_end_) {
       const std::span entries(entry_, std::min<int64_t>(entries_end_ - entry_, kGatheredKeys));
+#pragma GCC unroll 4
       for (const int32_t entry : entries) {
         if (entry >= 0) *key++ = layout.values(pages.locate(entry)) + key_offset;
       }

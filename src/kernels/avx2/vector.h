@@ -24,6 +24,10 @@ FULMEN_INLINE void hide_value(Vector& vector) {
 }
 
 FULMEN_INLINE F32 fma(F32 a, F32 b, F32 sum) { return _mm256_fmadd_ps(a, b, sum); }
+FULMEN_INLINE F32 accumulate(F32 sum, F32 a, F32 b) {
+  asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+}
 FULMEN_INLINE F64 fma(F64 a, F64 b, F64 sum) { return _mm256_fmadd_pd(a, b, sum); }
 FULMEN_INLINE F32 max(F32 a, F32 b) { return _mm256_max_ps(a, b); }
 FULMEN_INLINE F32 min(F32 a, F32 b) { return _mm256_min_ps(a, b); }

@@ -20,6 +20,7 @@ inline constexpr bool kHasByteDot = true;
 inline constexpr bool kSignedByteDot = false;
 
 FULMEN_INLINE F32 fma(F32 a, F32 b, F32 sum) { return _mm512_fmadd_ps(a, b, sum); }
+FULMEN_INLINE F32 accumulate(F32 sum, F32 a, F32 b) { return fma(a, b, sum); }
 FULMEN_INLINE F64 fma(F64 a, F64 b, F64 sum) { return _mm512_fmadd_pd(a, b, sum); }
 FULMEN_INLINE F32 max(F32 a, F32 b) { return _mm512_max_ps(a, b); }
 FULMEN_INLINE F32 min(F32 a, F32 b) { return _mm512_min_ps(a, b); }

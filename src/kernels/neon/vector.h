@@ -24,6 +24,7 @@ FULMEN_INLINE void hide_value(Vector& vector) {
 }
 
 FULMEN_INLINE F32 fma(F32 a, F32 b, F32 sum) { return vfmaq_f32(sum, a, b); }
+FULMEN_INLINE F32 accumulate(F32 sum, F32 a, F32 b) { return fma(a, b, sum); }
 FULMEN_INLINE F64 fma(F64 a, F64 b, F64 sum) { return vfmaq_f64(sum, a, b); }
 // Neither fmax nor fmaxnm treats a NaN as the layer must.
 FULMEN_INLINE F32 max(F32 a, F32 b) { return a > b ? a : b; }

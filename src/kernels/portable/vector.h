@@ -29,6 +29,9 @@ FULMEN_INLINE Vector fma(Vector a, Vector b, Vector sum) {
   return a * b + sum;
 }
 
+/// The same, for a tile that fills the registers: a compiler that chooses where each sum goes would spill some.
+FULMEN_INLINE F32 accumulate(F32 sum, F32 a, F32 b) { return fma(a, b, sum); }
+
 /// Both return b if either is NaN.
 FULMEN_INLINE F32 max(F32 a, F32 b) { return a > b ? a : b; }
 FULMEN_INLINE F32 min(F32 a, F32 b) { return a < b ? a : b; }

@@ -109,6 +109,7 @@ struct GatheredHeads {
     F32 sums[Heads][2 * Vectors];
     clear_tile(sums);
     const std::byte* const* keys = rows.keys.data();
+    FULMEN_PRAGMA(GCC unroll 4)
     for (const auto* end = keys + rows.count; keys < end; keys += Products::kKeysInStep, ++weights) {
       FULMEN_UNROLL for (int k = 0; k < Products::kKeysInStep; ++k) {
         FULMEN_UNROLL for (int64_t line = 0; line < int64_t{Vectors} * kVectorBytes; line += kCacheLine) {

@@ -29,15 +29,16 @@ inline F32 read_some(const std::byte* source, int64_t count) {
   return Elements::read(reinterpret_cast<const std::byte*>(&bytes));
 }
 
-/// Writes `count` elements times `factor`, padded with zeros to whole vectors.
+/// Writes `count` elements times `factor`, padded with zeros to whole vectors, which lie `pitch` vectors apart.
 template <class Elements, bool Scaled = false>
-FULMEN_INLINE void decode_elements(const std::byte* source, int64_t count, float* target, float factor = 1) {
+FULMEN_INLINE void decode_elements(const std::byte* source, int64_t count, float* target, float factor = 1,
+                                   int64_t pitch = 1) {
   int64_t i = 0;
   for (; i + kLanes <= count; i += kLanes) {
     const F32 values = Elements::read(source + i * Elements::kBytes);
-    store(target + i, Scaled ? values * factor : values);
+    store(target + i * pitch, Scaled ? values * factor : values);
   }
-  if (i < count) store(target + i, read_some<Elements>(source + i * Elements::kBytes, count - i) * factor);
+  if (i < count) store(target + i * pitch, read_some<Elements>(source + i * Elements::kBytes, count - i) * factor);
 }
 
 }  // namespace fulmen::FULMEN_PATH

@@ -9,11 +9,6 @@
 
 namespace fulmen::FULMEN_PATH {
 
-/// A line of padding keeps a panel's rows out of each other's cache sets.
-inline constexpr int64_t kPanelStride = kChunk + 16;
-inline constexpr int64_t kPanelRows = 32;
-static_assert(kPanelRows * kPanelStride + FloatRows::kScratchFloats <= kMatmulScratch);
-
 /// What `prepare_fp8` gives: each value over 256.
 struct Fp8Weights : std::conditional_t<kWidensFp8, Fp16Elements, Fp8Elements> {};
 
@@ -36,22 +31,32 @@ FULMEN_INLINE const std::byte* prepare_fp8(const std::byte* source, int64_t coun
   return target;
 }
 
-inline void decode_row(const WeightMatrix& matrix, int64_t row, int64_t first, int64_t count, float* target) {
+inline void decode_row(const FloatRows& job, int64_t index) {
+  const WeightMatrix& matrix = job.matrix;
+  const int64_t row = job.first_row + index;
+  const int64_t first = job.first;
+  const int64_t count = job.count;
+  const int64_t pitch = job.interleaved;
+  float* target = job.at(index, 0);
   const std::byte* source = matrix.row(row) + weight_bytes(matrix.type, first);
+  alignas(kCacheLine) float own[kChunk];
+  auto* staged = reinterpret_cast<std::byte*>(own);
   switch (matrix.type) {
-    case WeightType::fp32: decode_elements<Fp32Elements>(source, count, target); return;
-    case WeightType::fp16: decode_elements<Fp16Elements>(source, count, target); return;
-    case WeightType::bf16: decode_elements<Bf16Elements>(source, count, target); return;
+    case WeightType::fp32: decode_elements<Fp32Elements>(source, count, target, 1, pitch); return;
+    case WeightType::fp16: decode_elements<Fp16Elements>(source, count, target, 1, pitch); return;
+    case WeightType::bf16: decode_elements<Bf16Elements>(source, count, target, 1, pitch); return;
     case WeightType::fp8: break;
-    default: matrix.read(row, first, count, target); return;
+    default:
+      matrix.read(row, first, count, own);
+      decode_elements<Fp32Elements>(staged, count, target, 1, pitch);
+      return;
   }
   const std::byte* scales = matrix.row_scales(row);
-  alignas(kCacheLine) std::byte widened[2 * kChunk];
-  source = prepare_fp8(source, count, widened);
+  source = prepare_fp8(source, count, staged);
   for (int64_t done = 0, block = first / matrix.block_columns; done < count; ++block) {
     const int64_t end = std::min((block + 1) * matrix.block_columns - first, count);
-    decode_elements<Fp8Weights, true>(source + done * Fp8Weights::kBytes, end - done, target + done,
-                                      fp8_factor(matrix.scale_type, scales, block));
+    decode_elements<Fp8Weights, true>(source + done * Fp8Weights::kBytes, end - done, target + done * pitch,
+                                      fp8_factor(matrix.scale_type, scales, block), pitch);
     done = end;
   }
 }
@@ -60,9 +65,7 @@ inline void decode_row(const WeightMatrix& matrix, int64_t row, int64_t first, i
 /// number of kLanes rows.
 inline void decode_rows(const FloatRows& job) {
   if (job.matrix.order == nullptr && job.matrix.folds_zeros() && with_decoder(job.matrix, job)) return;
-  for (int64_t i = 0; i < job.rows; ++i) {
-    decode_row(job.matrix, job.first_row + i, job.first, job.count, job.target + i * job.stride);
-  }
+  for (int64_t i = 0; i < job.rows; ++i) decode_row(job, i);
 }
 
 /// One chunk of columns of four weight rows. At a matrix's edge the last row repeats.
@@ -78,11 +81,11 @@ struct WeightTile {
   const std::byte* ahead;  ///< fp8 prefetches the next tile as one run of bytes: this chunk's share
 };
 
-template <class Elements, bool Streamed, bool Whole, int Rows>
+template <class Elements, bool Whole, int Rows>
 FULMEN_INLINE void add_columns(F32 (&sums)[Rows][kWeightTile], const WeightTile& weights, const F32* factors,
                                const float* input, int64_t input_stride, int64_t column) {
   constexpr bool kScaled = std::is_same_v<Elements, Fp8Weights>;
-  if constexpr (Streamed && kScaled) __builtin_prefetch(weights.ahead + kWeightTile * column, 0, 2);
+  if constexpr (Whole && kScaled) __builtin_prefetch(weights.ahead + kWeightTile * column, 0, 2);
   const int64_t left = weights.columns - column;
   F32 x[Rows];
   FULMEN_UNROLL for (int r = 0; r < Rows; ++r) {
@@ -90,14 +93,14 @@ FULMEN_INLINE void add_columns(F32 (&sums)[Rows][kWeightTile], const WeightTile&
   }
   FULMEN_UNROLL for (int w = 0; w < kWeightTile; ++w) {
     const std::byte* source = weights.rows[w] + column * Elements::kBytes;
-    if constexpr (Streamed && !kScaled) __builtin_prefetch(source + weights.prefetch, 0, 2);
+    if constexpr (Whole && !kScaled) __builtin_prefetch(source + weights.prefetch, 0, 2);
     F32 weight = Whole ? Elements::read(source) : read_some<Elements>(source, left);
     if constexpr (kScaled) weight *= factors[w];
     FULMEN_UNROLL for (int r = 0; r < Rows; ++r) sums[r][w] = fma(weight, x[r], sums[r][w]);
   }
 }
 
-template <bool Streamed, class Elements, int Rows>
+template <class Elements, int Rows>
 FULMEN_INLINE void add_chunk(F32 (&sums)[Rows][kWeightTile], const WeightTile& weights, const float* input,
                              int64_t input_stride) {
   constexpr bool kScaled = std::is_same_v<Elements, Fp8Weights>;
@@ -112,21 +115,11 @@ FULMEN_INLINE void add_chunk(F32 (&sums)[Rows][kWeightTile], const WeightTile& w
       }
     }
     for (; column + kLanes <= end; column += kLanes) {
-      add_columns<Elements, Streamed, true>(sums, weights, factors, input, input_stride, column);
+      add_columns<Elements, true>(sums, weights, factors, input, input_stride, column);
     }
     if (end == weights.columns) break;
   }
-  if (column < weights.columns)
-    add_columns<Elements, false, false>(sums, weights, factors, input, input_stride, column);
-}
-
-template <class Elements, bool Streamed, int Rows>
-FULMEN_INLINE void multiply_tile(const WeightTile& weights, const MatmulTask& task, int64_t row, int64_t output) {
-  F32 sums[Rows][kWeightTile];
-  clear_tile(sums);
-  add_chunk<Streamed, Elements>(sums, weights, task.input + row * task.input_stride + weights.first_column,
-                                task.input_stride);
-  TileOutput{task, output, weights.outputs, weights.first_column == 0}.add(sums, row);
+  if (column < weights.columns) add_columns<Elements, false>(sums, weights, factors, input, input_stride, column);
 }
 
 /// Passes every input row over one tile of weights.
@@ -138,30 +131,67 @@ struct TileProduct {
 
   template <int Rows>
   FULMEN_INLINE void tile(int64_t row) const {
-    multiply_tile<Elements, true, Rows>(weights, task, row, output);
+    F32 sums[Rows][kWeightTile];
+    clear_tile(sums);
+    add_chunk<Elements>(sums, weights, task.input + row * task.input_stride + weights.first_column, task.input_stride);
+    TileOutput{task, output, weights.outputs, weights.first_column == 0}.add(sums, row);
   }
 };
 
-/// Passes every input row over a decoded panel, and meanwhile prefetches the next.
+/// Passes every input row over a decoded panel, and meanwhile prefetches the next. The rows of a tile are interleaved,
+/// so that it comes from L2 as one stream.
 struct PanelProduct {
+  static constexpr int64_t kMostFloats = 48 * 1024;
+  static_assert(kMostFloats + FloatRows::kScratchFloats <= kMatmulScratch);
+
   const MatmulTask& task;
   PanelPlace panel;
   PanelPrefetch next;
 
+  /// Adds Vectors vectors of columns, and moves on.
+  template <int Vectors, int Rows>
+  FULMEN_INLINE static void add_vectors(F32 (&sums)[Rows][kWeightTile], const float*& weights,
+                                        const float* (&inputs)[Rows]) {
+    FULMEN_UNROLL for (int64_t v = 0; v < Vectors; ++v) {
+      F32 x[Rows];
+      FULMEN_UNROLL for (int r = 0; r < Rows; ++r) x[r] = load<F32>(inputs[r] + v * kLanes);
+      FULMEN_UNROLL for (int64_t w = 0; w < kWeightTile; ++w, weights += kLanes) {
+        const auto weight = load<F32>(weights);
+        FULMEN_UNROLL for (int r = 0; r < Rows; ++r) sums[r][w] = accumulate(sums[r][w], weight, x[r]);
+      }
+    }
+    FULMEN_UNROLL for (int r = 0; r < Rows; ++r) {
+      const float* input = inputs[r] + int64_t{Vectors} * kLanes;
+      asm("" : "+r"(input));  // a load without an index is quicker
+      inputs[r] = input;
+    }
+  }
+
   template <int Rows>
   void tile(int64_t row) {
+    // Larger tiles leave the loop's own instructions room enough.
+    constexpr int kUnroll = Rows == 3 ? 4 : 1;
     const auto [first_output, outputs, first_column, columns] = panel;
-    WeightTile weights = {};
-    weights.first_column = first_column;
-    weights.columns = columns;
+    const int64_t vectors = columns / kLanes;
+    const float* corner = task.input + row * task.input_stride + first_column;
+    alignas(kCacheLine) float tails[Rows][kLanes] = {};
+    for (int r = 0; r < Rows && columns % kLanes != 0; ++r) {
+      std::copy_n(corner + r * task.input_stride + vectors * kLanes, columns % kLanes, tails[r]);
+    }
+    const float* weights = task.scratch;
     for (int64_t output = 0; output < outputs; output += kWeightTile) {
-      weights.outputs = std::min(kWeightTile, outputs - output);
-      FULMEN_UNROLL for (int64_t w = 0; w < kWeightTile; ++w) {
-        const float* decoded = task.scratch + (output + std::min(w, weights.outputs - 1)) * kPanelStride;
-        weights.rows[w] = reinterpret_cast<const std::byte*>(decoded);
-      }
       next.advance();
-      multiply_tile<Fp32Elements, false, Rows>(weights, task, row, first_output + output);
+      const float* inputs[Rows];
+      FULMEN_UNROLL for (int r = 0; r < Rows; ++r) inputs[r] = corner + r * task.input_stride;
+      F32 sums[Rows][kWeightTile];
+      clear_tile(sums);
+      for (int64_t i = vectors / kUnroll; i > 0; --i) add_vectors<kUnroll>(sums, weights, inputs);
+      for (int64_t i = vectors % kUnroll; i > 0; --i) add_vectors<1>(sums, weights, inputs);
+      if (columns % kLanes != 0) {
+        FULMEN_UNROLL for (int r = 0; r < Rows; ++r) inputs[r] = tails[r];
+        add_vectors<1>(sums, weights, inputs);
+      }
+      TileOutput{task, first_output + output, std::min(kWeightTile, outputs - output), first_column == 0}.add(sums, row);
     }
   }
 };
@@ -190,7 +220,7 @@ void stream_product(const MatmulTask& task) {
         weights.rows[w] = matrix.data + index * row_bytes + offset;
         if constexpr (std::is_same_v<Elements, Fp8Weights>) {
           if (column == 0) weights.scales[w] = matrix.row_scales(index);
-          weights.rows[w] = prepare_fp8(weights.rows[w], weights.columns, scratch + w * kPanelStride * 4);
+          weights.rows[w] = prepare_fp8(weights.rows[w], weights.columns, scratch + w * (2 * kChunk + kCacheLine));
         }
       }
       const TileProduct<Elements> job = {task, weights, output};
@@ -210,12 +240,14 @@ inline void matmul(const MatmulTask& task) {
       default: break;
     }
   }
-  for (int64_t output = 0; output < task.count; output += kPanelRows) {
+  const int64_t panel_rows = 64 * matrix.columns <= PanelProduct::kMostFloats ? 64 : 32;
+  for (int64_t output = 0; output < task.count; output += panel_rows) {
     for (int64_t column = 0; column < matrix.columns; column += kChunk) {
-      const PanelPlace panel = {output, std::min(kPanelRows, task.count - output), column,
+      const PanelPlace panel = {output, std::min(panel_rows, task.count - output), column,
                                 std::min(kChunk, matrix.columns - column)};
-      decode_rows({matrix, task.first + output, panel.outputs, column, panel.columns, task.scratch, kPanelStride,
-                   task.scratch + kPanelRows * kPanelStride});
+      // At a matrix's edge, the rest of a tile holds whatever was there. Its sums are not stored.
+      decode_rows({matrix, task.first + output, panel.outputs, column, panel.columns, task.scratch,
+                   round_up(panel.columns, kLanes), task.scratch + PanelProduct::kMostFloats, kWeightTile});
       PanelProduct job = {task, panel, PanelPrefetch(task, panel)};
       for_each_tile<kMatmulRows>(job, 0, task.rows);
     }

@@ -22,6 +22,7 @@ struct FloatDot : Operation<float, F32> {
 /// Each stored word holds the bf16 of two steps, which halves what a panel takes of L1.
 struct PairedBf16Dot : FloatDot {
   static constexpr int kParts = 2;
+  FULMEN_INLINE static Sum add(Sum sum, Vector vector, Vector word) { return accumulate(sum, vector, word); }
   FULMEN_INLINE static F32 read(const float* source, int part) {
     return as<F32>(part == 0 ? load<U32>(source) << 16 : load<U32>(source) & 0xFFFF0000U);
   }

@@ -234,6 +234,13 @@ struct FloatRows {
   float* target;
   int64_t stride;
   float* scratch;
+  int64_t interleaved = 1;  ///< so many rows take turns, a vector at a time; a power of two
+
+  /// `column` is whole vectors.
+  [[nodiscard]] float* at(int64_t row, int64_t column) const {
+    const int64_t turn = row & (interleaved - 1);
+    return target + (row - turn) * stride + turn * kLanes + column * interleaved;
+  }
 
   template <class Decoder>
   [[nodiscard]] bool with() const {
@@ -251,6 +258,9 @@ struct FloatRows {
       Lookahead ahead = {matrix.row(std::min(first_row + row + kLanes, matrix.rows)) +
                          weight_bytes(matrix.type, first) * kLanes};
       unpack_lanes({matrix, first_row + row, *lane_scratch, true}, first, count, ahead, unpacked);
+      float* places[kLanes];
+      FULMEN_UNROLL for (int lane = 0; lane < kLanes; ++lane) places[lane] = at(row + lane, 0);
+      const int64_t pitch = interleaved;
       for (int64_t column = 0; column < count; column += 16) {
         const U32* group = unpacked + (coding.words == 4 ? column / 16 : column / 32) * (coding.words + 2);
         const U32* codes = group + (coding.words == 4 ? 0 : column % 32 / 4);
@@ -264,7 +274,7 @@ struct FloatRows {
         FULMEN_UNROLL for (int64_t part = 0; part < 16 / kLanes; ++part) {
           transpose(values[part]);
           FULMEN_UNROLL for (int lane = 0; lane < kLanes; ++lane) {
-            store(target + (row + lane) * stride + column + part * kLanes, values[part][lane]);
+            store(places[lane] + (column + part * kLanes) * pitch, values[part][lane]);
           }
         }
       }
