@@ -191,7 +191,8 @@ struct PanelProduct {
         FULMEN_UNROLL for (int r = 0; r < Rows; ++r) inputs[r] = tails[r];
         add_vectors<1>(sums, weights, inputs);
       }
-      TileOutput{task, first_output + output, std::min(kWeightTile, outputs - output), first_column == 0}.add(sums, row);
+      TileOutput{task, first_output + output, std::min(kWeightTile, outputs - output), first_column == 0}.add(sums,
+                                                                                                              row);
     }
   }
 };
