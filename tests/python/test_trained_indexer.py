@@ -163,6 +163,17 @@ def test_the_command_is_seeded_and_resumes(train, llama, tmp_path, capsys, monke
     assert load(llama, indexer=tmp_path / "dense").info.selecting_layers == 1
 
 
+@pytest.mark.parametrize(
+    ("named", "pattern"), [(None, "DFDFFF"), (frozenset(), "FFFFFF"), (frozenset({1, 5}), "FDFFFD")]
+)
+def test_diffuse_layers_stay_dense_up_to_a_tenth_unless_others_are_named(named, pattern):
+    recipe = training.Recipe(None, 1, 0, 0, layers=29, dense_layers=named, device=None, dtype=None)
+    found = ""
+    for mass in (0.55, 0.96, 0.74, 0.76, 0.5, 0.99):
+        found += "D" if recipe.stays_dense(found, mass) else "F"
+    assert found == pattern
+
+
 def test_a_selection_is_not_shared_if_one_row_loses_its_fact():
     attention = torch.tensor([[0.995, 0.005, 0]]).repeat(200, 1)
     own, other = torch.tensor([[True, True, True]]), torch.tensor([[True, False, False]])

@@ -61,7 +61,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SHARE",
         help="a layer takes the selection before it if that loses less than this of its attention (default: 0.01)",
     )
-    add("--dense-layers", type=int, nargs="+", default=[], metavar="N", help="these, counted from 0, stay dense")
+    add("--dense-layers", type=int, nargs="*", metavar="N", help="counted from 0 (default: those that attend evenly)")
     add("--seed", type=_within(0, (1 << 63) - 1), default=0, metavar="N", help="default: 0")
     add("--device", help="as PyTorch names it (default: cuda if there is a GPU, else cpu)")
     add("--precision", choices=("bf16", "fp32"), help="of the model's forward pass (default: bf16 where it is fast)")
@@ -79,7 +79,8 @@ def _recipe(arguments: argparse.Namespace, context: int, layers: int) -> Recipe:
         raise Error(f"--index-topk is {topk}, which leaves nothing to choose in samples of {context} tokens; lower it")
     if not -1 <= arguments.share_within <= 1:
         raise Error(f"--share-within is {arguments.share_within}; it must be from -1, which never shares, to 1")
-    if not (dense := frozenset(arguments.dense_layers)) < set(range(layers)):
+    dense = None if arguments.dense_layers is None else frozenset(arguments.dense_layers)
+    if dense and not dense < set(range(layers)):
         raise Error(f"--dense-layers is {sorted(dense)}; it may name some of the layers 0 to {layers - 1}, but not all")
     try:
         device = torch.device(arguments.device or ("cuda" if torch.cuda.is_available() else "cpu"))
@@ -90,7 +91,7 @@ def _recipe(arguments: argparse.Namespace, context: int, layers: int) -> Recipe:
     dtype = torch.bfloat16 if arguments.precision == "bf16" or (is_fast and not arguments.precision) else torch.float32
     keep_first = min(4, topk // 8)
     shape = Shape(arguments.index_heads, arguments.index_dim, topk, keep_first, topk // 4 - keep_first)
-    return Recipe(shape, arguments.steps, arguments.seed, arguments.share_within, dense, device, dtype)
+    return Recipe(shape, arguments.steps, arguments.seed, arguments.share_within, layers, dense, device, dtype)
 
 
 @contextmanager

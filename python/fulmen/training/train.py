@@ -21,6 +21,8 @@ from fulmen.training.samples import Sample
 
 _JUDGED_BATCHES = 8  # of rows, in the training samples and again in those held out
 _WORST_ROW = 10  # times the loss that is allowed on average
+_DIFFUSE = 0.75  # of its attention: a layer that keeps less stays dense
+_LAYERS_PER_DENSE = 10  # or a small K would leave every layer dense
 _ROLES = {"F": "it selects", "S": "it shares the selection before it", "D": "it stays dense"}
 
 
@@ -30,9 +32,16 @@ class Recipe:
     steps: int
     seed: int
     share_within: float
-    dense_layers: frozenset[int]
+    layers: int
+    dense_layers: frozenset[int] | None  # None chooses the diffuse ones
     device: torch.device
     dtype: torch.dtype
+
+    def stays_dense(self, earlier: str, mass: float) -> bool:
+        """Of the layer after those with the pattern `earlier`, whose own indexer keeps `mass` of its attention."""
+        if self.dense_layers is not None:
+            return len(earlier) in self.dense_layers
+        return mass < _DIFFUSE and earlier.count("D") < self.layers // _LAYERS_PER_DENSE
 
 
 @dataclass(frozen=True)
@@ -117,14 +126,14 @@ def train(
         own_selections = [judge.select_by(tensors, layer) for judge in judges]
         attentions = [judge.attention(layer) for judge in judges]
         verdicts = map(partial(can_share, within=recipe.share_within), attentions, own_selections, seen_selections)
-        if number in recipe.dense_layers:
+        own_mass = _mass(attentions[0], own_selections[0])
+        if recipe.stays_dense(pattern, own_mass):
             pattern += "D"
         elif seen_selections and all(verdicts):
             pattern += "S"
         else:
             pattern += "F"
             seen_selections, unseen_selection = own_selections, unseen.select_by(tensors, layer)
-        own_mass = _mass(attentions[0], own_selections[0])
         log.info("layer %d's indexer keeps %.1f%% of its attention: %s", number, 100 * own_mass, _ROLES[pattern[-1]])
         attention = unseen.attention(layer)
         window = unseen.select([_positions(each) for each in attention])
