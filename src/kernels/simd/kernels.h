@@ -6,6 +6,7 @@
 #include "kernels/simd/attention_gathered.h"
 #include "kernels/simd/candidates.h"
 #include "kernels/simd/exact.h"
+#include "kernels/simd/matmul.h"
 #include "kernels/simd/matmul_transposed.h"
 #include "kernels/simd/peak.h"
 #include "kernels/simd/rounding.h"

@@ -4,69 +4,9 @@
 // one fixed tree, and adds the chunks in order. Few rows decode the weights as they go and many share a decoded
 // panel, with the same bits either way.
 
-#include "kernels/simd/decoders.h"
-#include "kernels/simd/weight_lanes.h"
+#include "kernels/simd/float_rows.h"
 
 namespace fulmen::FULMEN_PATH {
-
-/// What `prepare_fp8` gives: each value over 256.
-struct Fp8Weights : std::conditional_t<kWidensFp8, Fp16Elements, Fp8Elements> {};
-
-FULMEN_INLINE float fp8_factor(ScaleType type, const std::byte* row_scales, int64_t block) {
-  return read_scale(type, row_scales, block) * 256;
-}
-
-/// Returns `count` codes as Fp8Weights, in `target` if they are widened. A pass of its own widens twice as many at a
-/// time, and leaves a conversion from memory, which needs no shuffle.
-FULMEN_INLINE const std::byte* prepare_fp8(const std::byte* source, int64_t count, std::byte* target) {
-  if constexpr (!kWidensFp8) return source;
-  constexpr int64_t kStep = kVectorBytes / 2;
-  int64_t i = 0;
-  FULMEN_PRAGMA(GCC unroll 4)
-  for (; i + kStep <= count; i += kStep) store(target + 2 * i, load_e4m3_as_fp16(source + i));
-  if (i < count) {
-    const U32 rest = load_bytes(source + i, count - i);
-    store(target + 2 * i, load_e4m3_as_fp16(&rest));
-  }
-  return target;
-}
-
-inline void decode_row(const FloatRows& job, int64_t index) {
-  const WeightMatrix& matrix = job.matrix;
-  const int64_t row = job.first_row + index;
-  const int64_t first = job.first;
-  const int64_t count = job.count;
-  const int64_t pitch = job.interleaved;
-  float* target = job.at(index, 0);
-  const std::byte* source = matrix.row(row) + weight_bytes(matrix.type, first);
-  alignas(kCacheLine) float own[kChunk];
-  auto* staged = reinterpret_cast<std::byte*>(own);
-  switch (matrix.type) {
-    case WeightType::fp32: decode_elements<Fp32Elements>(source, count, target, 1, pitch); return;
-    case WeightType::fp16: decode_elements<Fp16Elements>(source, count, target, 1, pitch); return;
-    case WeightType::bf16: decode_elements<Bf16Elements>(source, count, target, 1, pitch); return;
-    case WeightType::fp8: break;
-    default:
-      matrix.read(row, first, count, own);
-      decode_elements<Fp32Elements>(staged, count, target, 1, pitch);
-      return;
-  }
-  const std::byte* scales = matrix.row_scales(row);
-  source = prepare_fp8(source, count, staged);
-  for (int64_t done = 0, block = first / matrix.block_columns; done < count; ++block) {
-    const int64_t end = std::min((block + 1) * matrix.block_columns - first, count);
-    decode_elements<Fp8Weights, true>(source + done * Fp8Weights::kBytes, end - done, target + done * pitch,
-                                      fp8_factor(matrix.scale_type, scales, block), pitch);
-    done = end;
-  }
-}
-
-/// Decodes up to kChunk columns from a multiple of 256, and pads them to whole vectors. The target has room for a whole
-/// number of kLanes rows.
-inline void decode_rows(const FloatRows& job) {
-  if (job.matrix.order == nullptr && job.matrix.folds_zeros() && with_decoder(job.matrix, job)) return;
-  for (int64_t i = 0; i < job.rows; ++i) decode_row(job, i);
-}
 
 /// One chunk of columns of four weight rows. At a matrix's edge the last row repeats.
 struct WeightTile {
@@ -162,7 +102,7 @@ struct PanelProduct {
     }
     FULMEN_UNROLL for (int r = 0; r < Rows; ++r) {
       const float* input = inputs[r] + int64_t{Vectors} * kLanes;
-      asm("" : "+r"(input));  // a load without an index is quicker
+      if constexpr (Vectors > 1) asm("" : "+r"(input));  // a load without an index is quicker
       inputs[r] = input;
     }
   }
@@ -191,8 +131,8 @@ struct PanelProduct {
         FULMEN_UNROLL for (int r = 0; r < Rows; ++r) inputs[r] = tails[r];
         add_vectors<1>(sums, weights, inputs);
       }
-      TileOutput{task, first_output + output, std::min(kWeightTile, outputs - output), first_column == 0}.add(sums,
-                                                                                                              row);
+      const int64_t count = std::min(kWeightTile, outputs - output);
+      TileOutput{task, first_output + output, count, first_column == 0}.add(sums, row);
     }
   }
 };
@@ -241,6 +181,7 @@ inline void matmul(const MatmulTask& task) {
       default: break;
     }
   }
+  // Inputs are read again for each panel, but it must leave them room in L2.
   const int64_t panel_rows = 64 * matrix.columns <= PanelProduct::kMostFloats ? 64 : 32;
   for (int64_t output = 0; output < task.count; output += panel_rows) {
     for (int64_t column = 0; column < matrix.columns; column += kChunk) {

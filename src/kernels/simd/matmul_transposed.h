@@ -2,7 +2,7 @@
 
 // Transposed products in float32. Each lane takes one column, and adds the weight rows in order.
 
-#include "kernels/simd/matmul.h"
+#include "kernels/simd/float_rows.h"
 
 namespace fulmen::FULMEN_PATH {
 
