@@ -26,7 +26,6 @@ Linear load_map(const LlamaDescription& model, WeightLoader& weights, const Trai
 }
 
 bool resembles(const WeightMatrix& matrix, std::span<const float> probe) {
-  if (matrix.order != nullptr) return true;
   std::vector<float> row(matrix.columns);
   matrix.read(0, 0, matrix.columns, row.data());
   double dot = 0;

@@ -12,6 +12,7 @@ from dense_models import save_dense_model
 from gguf_models import write_gguf
 from indexer_files import run_with_indexer, write_indexer
 from numpy.testing import assert_allclose, assert_array_equal
+from quantisers import QUANTISERS, write_both
 from support import (
     FP32_MODE,
     GLM,
@@ -84,6 +85,17 @@ def test_results_are_invariant_and_memory_is_as_planned(dtype, tmp_path):
 def test_index_topk_overrides_the_files(llama, tmp_path):
     engine = load(llama, indexer=write_indexer(llama, tmp_path / "indexer", "FF"), index_topk=len(IDS))
     assert_array_equal(engine.forward(IDS).logits, load(llama).forward(IDS).logits)
+
+
+@pytest.mark.parametrize("name", ["AWQ", "GPTQ in activation order", "NVFP4", "fp8 channels"])
+def test_a_quantised_model_takes_only_its_own_indexer(name, tmp_path):
+    own = save_dense_model(tmp_path / "own", "llama", hidden_size=64, intermediate_size=96, head_dim=32)
+    other = copy_model(own, tmp_path / "other")
+    edit_tensors(other / "model.safetensors", lambda all: all["model.layers.0.mlp.down_proj.weight"].neg_())
+    quantised, _ = write_both(own, tmp_path, QUANTISERS[name])
+    assert load(quantised, indexer=write_indexer(own, tmp_path / "fits", "FF")).info.selecting_layers == 2
+    with refused("other weights in layers.0.mlp.down_proj"):
+        load(quantised, indexer=write_indexer(other, tmp_path / "misfits", "FF"))
 
 
 def test_other_models_and_other_files_are_refused(llama, tmp_path):
@@ -190,7 +202,7 @@ def test_a_selection_is_not_shared_if_one_row_loses_its_fact():
         (["--context", "513"], "the model's context is 512"),
         (["--device", "abacus"], "abacus"),
         (["--share-within", "nan"], "--share-within"),
-        (["--dense-layers", "0", "1"], "but not all"),
+        (["--dense-layers", "0", "--dense-layers", "1"], "but not all"),
         (["--dense-layers", "2"], "layers 0 to 1"),
         (["--out", ROOT / "LICENSE"], "--text"),
     ],

@@ -61,7 +61,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SHARE",
         help="a layer takes the selection before it if that loses less than this of its attention (default: 0.01)",
     )
-    add("--dense-layers", type=int, nargs="*", metavar="N", help="counted from 0 (default: those that attend evenly)")
+    add(
+        "--dense-layers",
+        type=int,
+        nargs="*",
+        action="extend",
+        metavar="N",
+        help="these, counted from 0, stay dense (default: those that attend almost evenly)",
+    )
     add("--seed", type=_within(0, (1 << 63) - 1), default=0, metavar="N", help="default: 0")
     add("--device", help="as PyTorch names it (default: cuda if there is a GPU, else cpu)")
     add("--precision", choices=("bf16", "fp32"), help="of the model's forward pass (default: bf16 where it is fast)")
