@@ -89,7 +89,7 @@ def test_index_topk_overrides_the_files(llama, tmp_path):
 
 @pytest.mark.parametrize("name", ["AWQ", "GPTQ in activation order", "NVFP4", "fp8 channels"])
 def test_a_quantised_model_takes_only_its_own_indexer(name, tmp_path):
-    own = save_dense_model(tmp_path / "own", "llama", hidden_size=64, intermediate_size=96, head_dim=32)
+    own = save_dense_model(tmp_path / "own", "llama", hidden_size=96, intermediate_size=96, head_dim=32)
     other = copy_model(own, tmp_path / "other")
     edit_tensors(other / "model.safetensors", lambda all: all["model.layers.0.mlp.down_proj.weight"].neg_())
     quantised, _ = write_both(own, tmp_path, QUANTISERS[name])

@@ -29,32 +29,28 @@ FULMEN_INLINE const std::byte* prepare_fp8(const std::byte* source, int64_t coun
   return target;
 }
 
-inline void decode_row(const FloatRows& job, int64_t index) {
-  const WeightMatrix& matrix = job.matrix;
-  const int64_t row = job.first_row + index;
-  const int64_t first = job.first;
-  const int64_t count = job.count;
-  const int64_t pitch = job.interleaved;
-  float* target = job.at(index, 0);
+/// The vectors of the result lie Pitch vectors apart.
+template <int64_t Pitch>
+void decode_row(const WeightMatrix& matrix, int64_t row, int64_t first, int64_t count, float* target) {
   const std::byte* source = matrix.row(row) + weight_bytes(matrix.type, first);
   alignas(kCacheLine) float own[kChunk];
   auto* staged = reinterpret_cast<std::byte*>(own);
   switch (matrix.type) {
-    case WeightType::fp32: decode_elements<Fp32Elements>(source, count, target, 1, pitch); return;
-    case WeightType::fp16: decode_elements<Fp16Elements>(source, count, target, 1, pitch); return;
-    case WeightType::bf16: decode_elements<Bf16Elements>(source, count, target, 1, pitch); return;
+    case WeightType::fp32: decode_elements<Fp32Elements>(source, count, target, 1, Pitch); return;
+    case WeightType::fp16: decode_elements<Fp16Elements>(source, count, target, 1, Pitch); return;
+    case WeightType::bf16: decode_elements<Bf16Elements>(source, count, target, 1, Pitch); return;
     case WeightType::fp8: break;
     default:
       matrix.read(row, first, count, own);
-      decode_elements<Fp32Elements>(staged, count, target, 1, pitch);
+      decode_elements<Fp32Elements>(staged, count, target, 1, Pitch);
       return;
   }
   const std::byte* scales = matrix.row_scales(row);
   source = prepare_fp8(source, count, staged);
   for (int64_t done = 0, block = first / matrix.block_columns; done < count; ++block) {
     const int64_t end = std::min((block + 1) * matrix.block_columns - first, count);
-    decode_elements<Fp8Weights, true>(source + done * Fp8Weights::kBytes, end - done, target + done * pitch,
-                                      fp8_factor(matrix.scale_type, scales, block), pitch);
+    decode_elements<Fp8Weights, true>(source + done * Fp8Weights::kBytes, end - done, target + done * Pitch,
+                                      fp8_factor(matrix.scale_type, scales, block), Pitch);
     done = end;
   }
 }
@@ -63,7 +59,13 @@ inline void decode_row(const FloatRows& job, int64_t index) {
 /// number of kLanes rows.
 inline void decode_rows(const FloatRows& job) {
   if (job.matrix.order == nullptr && job.matrix.folds_zeros() && with_decoder(job.matrix, job)) return;
-  for (int64_t i = 0; i < job.rows; ++i) decode_row(job, i);
+  for (int64_t i = 0; i < job.rows; ++i) {
+    if (job.is_tiled) {
+      decode_row<kWeightTile>(job.matrix, job.first_row + i, job.first, job.count, job.start_of(i));
+    } else {
+      decode_row<1>(job.matrix, job.first_row + i, job.first, job.count, job.start_of(i));
+    }
+  }
 }
 
 }  // namespace fulmen::FULMEN_PATH

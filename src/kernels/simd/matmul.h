@@ -189,7 +189,7 @@ inline void matmul(const MatmulTask& task) {
                                 std::min(kChunk, matrix.columns - column)};
       // At a matrix's edge, the rest of a tile holds whatever was there. Its sums are not stored.
       decode_rows({matrix, task.first + output, panel.outputs, column, panel.columns, task.scratch,
-                   round_up(panel.columns, kLanes), task.scratch + PanelProduct::kMostFloats, kWeightTile});
+                   round_up(panel.columns, kLanes), task.scratch + PanelProduct::kMostFloats, /*is_tiled=*/true});
       PanelProduct job = {task, panel, PanelPrefetch(task, panel)};
       for_each_tile<kMatmulRows>(job, 0, task.rows);
     }

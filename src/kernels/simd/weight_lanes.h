@@ -234,12 +234,11 @@ struct FloatRows {
   float* target;
   int64_t stride;
   float* scratch;
-  int64_t interleaved = 1;  ///< so many rows take turns, a vector at a time; a power of two
+  bool is_tiled = false;  ///< whether the rows of a tile take turns, a vector at a time
 
-  /// `column` is whole vectors.
-  [[nodiscard]] float* at(int64_t row, int64_t column) const {
-    const int64_t turn = row & (interleaved - 1);
-    return target + (row - turn) * stride + turn * kLanes + column * interleaved;
+  [[nodiscard]] float* start_of(int64_t row) const {
+    const int64_t turn = is_tiled ? row % kWeightTile : 0;
+    return target + (row - turn) * stride + turn * kLanes;
   }
 
   template <class Decoder>
@@ -259,8 +258,8 @@ struct FloatRows {
                          weight_bytes(matrix.type, first) * kLanes};
       unpack_lanes({matrix, first_row + row, *lane_scratch, true}, first, count, ahead, unpacked);
       float* places[kLanes];
-      FULMEN_UNROLL for (int lane = 0; lane < kLanes; ++lane) places[lane] = at(row + lane, 0);
-      const int64_t pitch = interleaved;
+      FULMEN_UNROLL for (int lane = 0; lane < kLanes; ++lane) places[lane] = start_of(row + lane);
+      const int64_t pitch = is_tiled ? kWeightTile : 1;
       for (int64_t column = 0; column < count; column += 16) {
         const U32* group = unpacked + (coding.words == 4 ? column / 16 : column / 32) * (coding.words + 2);
         const U32* codes = group + (coding.words == 4 ? 0 : column % 32 / 4);
