@@ -202,6 +202,7 @@ def test_a_selection_is_not_shared_if_one_row_loses_its_fact():
         (["--context", "513"], "the model's context is 512"),
         (["--device", "abacus"], "abacus"),
         (["--share-within", "nan"], "--share-within"),
+        (["--dense-layers", "0", "1"], "but not all"),
         (["--dense-layers", "0", "--dense-layers", "1"], "but not all"),
         (["--dense-layers", "2"], "layers 0 to 1"),
         (["--out", ROOT / "LICENSE"], "--text"),

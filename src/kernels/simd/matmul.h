@@ -82,7 +82,7 @@ struct TileProduct {
 /// so that it comes from L2 as one stream.
 struct PanelProduct {
   static constexpr int64_t kMostFloats = 48 * 1024;
-  static_assert(kMostFloats + FloatRows::kScratchFloats <= kMatmulScratch);
+  static_assert(32 * kChunk <= kMostFloats && kMostFloats + FloatRows::kScratchFloats <= kMatmulScratch);
 
   const MatmulTask& task;
   PanelPlace panel;

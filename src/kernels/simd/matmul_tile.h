@@ -8,7 +8,7 @@ namespace fulmen::FULMEN_PATH {
 
 /// Columns that are summed lane by lane.
 inline constexpr int64_t kChunk = 1024;
-/// Weight rows in a tile. At a matrix's edge the last row repeats.
+/// Weight rows in a tile. Sums past a matrix's edge are not stored.
 inline constexpr int64_t kWeightTile = 4;
 
 /// How far ahead a stream of weights is prefetched: enough to cover memory's latency.
